@@ -1,14 +1,18 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy.signal import lfilter
 
 import pushforward as pf
 from pushforward.arrays import rms
 from pushforward.datasets import series
+from pushforward.dynamics.draft import Draft
 from pushforward.dynamics.ensemble import Ensemble
 from pushforward.dynamics.series import Series
 from pushforward.dynamics.strides import single_readings
+from pushforward.dynamics.windows import Window
 
 
 def scores(dynamics, y, origins, steps, truth=None):
@@ -149,17 +153,68 @@ def test_seed_and_units_change_nothing():
     assert (scaled + 5e7) / 1e6 == pytest.approx(first.values, abs=0.02)
 
 
-def test_members_from_before_and_after_the_trial_form_one_ensemble():
-    y, rng = henon(1100)[:, None].astype(np.float32), np.random.default_rng(0)
-    ensemble = Ensemble.on(Series.of([y]), np.arange(1100) < 800, single_readings(1), 2, False)
-    predictor = ensemble.started(1, 0.5, rng).completed(True, rng)
-    assert predictor.run(y[None, :-1], np.arange(1)).values[0, 0] == pytest.approx(y[-1], abs=0.01)
+def test_kernels_and_networks_on_different_windows_form_one_committee():
+    y, rng = henon(400)[:, None].astype(np.float32), np.random.default_rng(0)
+    short, long = (
+        Window(Series.of([y]), single_readings(1), lags, False, np.arange(400) < 300)
+        for lags in (2, 4)
+    )
+    kernels = tuple(long.kernel_fits(0.6, False, [1e-5]))
+    draft = Draft(kernels, Ensemble.on(short).started(2, 1.0, rng)).completed(True, rng)
+    run = draft.predictor.run(y[None, :-1], np.arange(1))
+    assert draft.predictor.size == 3
+    assert run.values[0, 0] == pytest.approx(y[-1], abs=0.01)
+
+
+def test_spiky_readings_are_modelled_as_roots_and_any_history_is_taken(tmp_path):
+    t = np.arange(500)
+    y = np.exp(2 * np.sin(0.7 * t) + 0.02 * np.random.default_rng(0).normal(size=500))
+    pf.learn_dynamics(y[:260]).save(tmp_path / "model.pf")
+    dynamics = pf.load(tmp_path / "model.pf")
+    error, _, covered = scores(dynamics, y, range(260, 490, 5), 10)
+    assert "roots" in str(dynamics)
+    assert error < 0.05
+    assert 0.85 <= covered <= 0.95
+    assert np.isfinite(dynamics.forecast(y - 1, 5).upper).all()
+
+
+@pytest.fixture(scope="module")
+def calm():
+    y = lfilter([1], [1, -0.7], np.random.default_rng(0).normal(size=1200))
+    return y[400:], pf.learn_dynamics(y[:400])
+
+
+def test_the_band_widens_for_a_history_that_is_noisier_than_the_training(calm):
+    y, dynamics = calm
+    assert 0.85 <= scores(dynamics, 3 * y, range(200, 790, 5), 5)[2] <= 0.95
+    assert "widened" in " ".join(dynamics.forecast(3 * y, 5).notes)
+    assert "widened" not in " ".join(dynamics.forecast(y, 5).notes)
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 500), st.integers(1, 60), st.floats(0.1, 5))
+def test_earlier_readings_only_widen_the_band_and_later_steps_leave_it(calm, more, steps, size):
+    y, dynamics = calm
+    history = size * y[-dynamics.history_needed - more :]
+    plain = dynamics.forecast(history[more:], steps)
+    tested, longer = (dynamics.forecast(history, count) for count in (steps, 80))
+    assert np.array_equal(tested, plain)
+    assert np.all(tested.upper >= plain.upper)
+    assert tested.upper == pytest.approx(longer.upper[:steps])
+
+
+def test_an_old_zero_does_not_stop_a_forecast_of_logarithms():
+    y = np.exp(0.05 * np.arange(80) + 0.02 * np.random.default_rng(0).normal(size=80))
+    dynamics = pf.learn_dynamics(y)
+    assert dynamics.units.logarithmic.all()
+    assert np.array_equal(dynamics.forecast(np.r_[0, y], 3), dynamics.forecast(y, 3))
 
 
 def test_the_real_pendulum_from_its_angle_alone(real_data):
     table = pd.read_csv(real_data / "pendulum" / "single_pendulum.csv")
     dynamics = pf.learn_dynamics(table[table.segment != 2], columns="theta")
     theta = table.theta[table.segment == 2].to_numpy()
-    error, linear, _ = scores(dynamics, theta, range(4400, 7167, 400), 2000)
+    error, linear, covered = scores(dynamics, theta, range(4400, 7167, 400), 2000)
     assert dynamics.dt == pytest.approx(0.001)
     assert error < linear / 2
+    assert covered >= 0.85

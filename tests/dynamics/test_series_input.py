@@ -43,6 +43,7 @@ def test_no_step_spans_a_gap():
         (pd.Series(WAVE, pd.date_range("2020", periods=71).delete(9)), [9, 61]),
         (pd.Series(WAVE, pd.bdate_range("2020", periods=70)), [70]),
         (pd.DataFrame({"run": np.arange(70) % 2, "t": np.arange(70) // 2, "y": WAVE}), [35, 35]),
+        (pd.DataFrame({"Track ID": np.arange(70) // 40, "y": WAVE}), [40, 30]),
         (pd.DataFrame({"t": np.round(np.arange(70) / 30, 3), "y": WAVE}), [70]),
         ([WAVE[:30], WAVE[30:]], [30, 40]),
         ([[value, value**2] for value in WAVE], [70]),

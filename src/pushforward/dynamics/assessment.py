@@ -8,11 +8,20 @@ import numpy as np
 from pushforward.arrays import Array, rms
 from pushforward.dynamics.blend import Blend
 from pushforward.dynamics.portraits import portrait
-from pushforward.dynamics.predictors import NeuralPredictor, Predictor, Run
+from pushforward.dynamics.predictors import (
+    Committee,
+    KernelRule,
+    MixedPredictor,
+    NeuralPredictor,
+    Predictor,
+    Run,
+)
 from pushforward.dynamics.series import Series, thinned
 from pushforward.dynamics.state import principal_state
 from pushforward.dynamics.trials import Trial, room_ahead
 from pushforward.dynamics.units import Units
+
+_KINDS = {KernelRule: "kernels", NeuralPredictor: "networks"}
 
 
 def assess(
@@ -32,12 +41,13 @@ def assess(
     }
     steps, best = trial.leads + 1, predictors[-1]
     skilled = errors["error"] < np.exp(-0.02 - trial.luck) * errors["naive_error"]
-    neural = isinstance(best, NeuralPredictor)
+    parts = best.parts if isinstance(best, MixedPredictor) else ()
+    kinds = " and ".join(dict.fromkeys(_KINDS[type(part)] for part in parts))
     diagnostics: dict[str, Any] = {
-        "model": "networks on the delay state" if neural else "linear autoregression",
+        "model": f"{kinds} on the delay state" if kinds else "linear autoregression",
         "delays": best.lags,
         "readings_per_delay": best.blocks.stride,
-        **({"state_dim": len(best.state.offset)} if isinstance(best, NeuralPredictor) else {}),
+        **({"state_dim": len(best.state.offset)} if isinstance(best, Committee) else {}),
         "history_needed": max(predictor.memory for predictor in predictors),
         "predictable": bool(skilled.any()),
         "useful_steps": int(steps[skilled].max(initial=0)),
@@ -51,7 +61,7 @@ def assess(
 
 def _linear(predictors: Sequence[Predictor], runs: Sequence[Run]) -> list[Run]:
     pairs = zip(predictors, runs, strict=True)
-    return [run for predictor, run in pairs if not isinstance(predictor, NeuralPredictor)]
+    return [run for predictor, run in pairs if not isinstance(predictor, Committee)]
 
 
 def _at_decades(steps: Array, errors: Array) -> dict[str, float]:
@@ -68,6 +78,8 @@ def _notes(diagnostics: dict[str, Any], units: Units) -> list[str]:
         )
     if units.logarithmic.any():
         notes.append("Channels that change in proportion to their size are modelled as logarithms.")
+    if units.rooted.any():
+        notes.append("Channels with tall peaks are modelled as roots, and errors refer to these.")
     return notes
 
 

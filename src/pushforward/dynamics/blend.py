@@ -42,6 +42,11 @@ class Blend(Stored, kind="dynamics.blend"):
         quantile = self._at(np.tensordot(by_level, self.quantiles, 1), leads)
         return quantile * np.hypot(self._at(self.floor, leads), spread)
 
+    def guarded_width(self, run: Run, fallback: "Blend", leads: Array, level: float) -> Array:
+        """Half the band, and at least the `fallback`'s where the run has left the data."""
+        half = self.half_width(run.spread, leads, level)
+        return np.maximum(half, run.lost[..., None] * fallback.half_width(0 * half, leads, level))
+
     def growth(self, leads: Array) -> Array:
         """The factor by which errors outgrow the last checked lead, by their latest power law."""
         steps = self.leads + 1
@@ -67,11 +72,13 @@ def calibrate(runs: Sequence[Run], trial: Trial) -> Blend:
     misses = np.abs(trial.truth - values) + 1e-8
     floor = np.exp(_smoothed(np.log(np.nanmedian(misses, axis=0))))
     scores = misses / np.hypot(floor, runs[-1].spread)
-    quantiles = [
-        _quantiles(scores[:, max(i - 1, 0) : i + 2], count)
-        for i, count in enumerate(_independent(floor, trial))
-    ]
+    quantiles = [*map(_quantiles, pooled(scores), independent_errors(floor, trial))]
     return Blend(trial.leads, np.reshape(shares, (-1, *floor.shape)), floor, np.stack(quantiles, 1))
+
+
+def pooled(scores: Array) -> list[Array]:
+    """For each lead, its scores (n, leads, channels) together with those of the leads beside it."""
+    return [scores[:, max(lead - 1, 0) : lead + 2] for lead in range(scores.shape[1])]
 
 
 def _mix(values: Array, run: Run, share: Array | float) -> Array:
@@ -90,7 +97,7 @@ def _best_share(miss: Array, change: Array, luck: Array) -> Array:
     return share * np.clip(np.log(before / after) / (2 * luck[:, None]), 0, 1)
 
 
-def _independent(floor: Array, trial: Trial) -> Array:
+def independent_errors(floor: Array, trial: Trial) -> Array:
     """How many independent errors each lead has: overlapping forecasts share what accumulates."""
     accumulated = np.mean(1 - (floor[0] / floor) ** 2, axis=1).clip(0)
     return trial.span / (1 + accumulated * trial.leads)

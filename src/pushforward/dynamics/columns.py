@@ -9,16 +9,18 @@ import pandas as pd
 from pushforward.dynamics.clock import Layout
 from pushforward.dynamics.times import holds_text, looks_like_dates
 from pushforward.errors import InputError
-from pushforward.manifold.delays import find_column
+from pushforward.manifold.delays import OBJECT_NAMES, columns_called, find_column
 
 _UNIT = r"([ _]*[(\[].*[)\]]|[ _/](s|ms|us|ns|sec|seconds|min|minutes|h|hours|d|days|utc))?"
 _SURELY_TIME = re.compile(rf"(?i:(time|date|date[ _]?time|time[ _]?stamp){_UNIT})|t{_UNIT}")
 _MAYBE_TIME = re.compile(
     rf"(?i)(t|year|month|week|day|hour|minute|second|frame|step|sample|index|tick)s?{_UNIT}"
 )
-_GROUP = re.compile(
-    r"(?i)(segment|trajectory|series|run|trial|track|particle|group|subject|id)([ _]?(id|no))?"
-)
+_GROUP_NAMES = [
+    name + ending
+    for name in (*OBJECT_NAMES, "series", "run", "trial", "group", "subject")
+    for ending in ("", "id", "no")
+]
 
 
 def roles(
@@ -96,9 +98,9 @@ def _find_time(frame: pd.DataFrame) -> Any:
 
 def _find_group(frame: pd.DataFrame) -> Any:
     """The label of the column that names each row's trajectory, or None."""
-    for label, column in frame.items():
-        named = _GROUP.fullmatch(str(label)) and column.dtype.kind != "f"
-        if named and frame.shape[1] > 1 and column.nunique() <= len(frame) / 4:
+    for label in frame.columns[sorted(columns_called(frame, _GROUP_NAMES))]:
+        column = frame[label]
+        if column.dtype.kind != "f" and frame.shape[1] > 1 and column.nunique() <= len(frame) / 4:
             return label
     return None
 

@@ -1,4 +1,4 @@
-"""From a series to its dynamics: baseline, networks, blend and band."""
+"""From a series to its dynamics: baseline, committee, blend and band."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -16,7 +16,7 @@ from pushforward.dynamics.linear import autoregression, choose_order
 from pushforward.dynamics.model import Dynamics
 from pushforward.dynamics.predictors import Predictor, Run
 from pushforward.dynamics.record import Layout, Record, read_record, without_spikes
-from pushforward.dynamics.selection import lag_choices, select_ensemble
+from pushforward.dynamics.selection import lag_choices, select_committee
 from pushforward.dynamics.series import FOLDS, Series, thinned
 from pushforward.dynamics.strides import Blocks, choose_blocks, single_readings
 from pushforward.dynamics.trials import Trial, leads_within
@@ -40,10 +40,10 @@ def learn_dynamics(
     """Learn to forecast a system from readings that may show only part of its state.
 
     The state s is the leading principal components of the latest readings, which determine the
-    future where one reading does not (Takens' theorem). The next reading is a linear function of
-    those readings plus network(s). An ensemble of networks is trained one step ahead, then through
-    several steps of its own forecasts. Held-out stretches decide the delays, the weight of the
-    networks against a linear autoregression at each lead, and the band.
+    future where one reading does not (Takens' theorem). Kernel regressions and neural networks
+    learn the next reading from s, the networks also through several steps of their own forecasts.
+    Held-out stretches decide the delays, which of these take part, their weight against a linear
+    autoregression at each lead, and the band.
 
     Args:
         series: Evenly spaced readings (t,) or (t, channels), a Series or DataFrame, or a list of
@@ -73,7 +73,8 @@ def learn(record: Record, dt: float, seed: int | None) -> Dynamics:
         raise InputError(f"dt must be one positive number; got {dt!r}.")
     record = without_spikes(record)
     rng, table, pieces = seeded(seed), record.table, _usable_pieces(record)
-    units, dt = Units.of(table.values), record.layout.step or float(dt)
+    units = Units.of([piece for one in record.trajectories for piece in one.pieces])
+    dt = record.layout.step or float(dt)
     series = Series.of([units.standardise(piece, table.source) for piece in pieces])
     # The matrices are small: threads pay between networks, not within them.
     with threadpool_limits(1):
@@ -98,6 +99,7 @@ def learn(record: Record, dt: float, seed: int | None) -> Dynamics:
         fallback=calibrate(fit.runs[:1], fit.trial),
         pictures=pictures,
         example=example,
+        backtest_length=int(2 * max(memories.max(), diagnostics["checked_steps"], 100)),
         diagnostics=_described(record, pieces, dt, diagnostics),
     )
 
@@ -166,11 +168,13 @@ def _fit(series: Series, units: Units, continuous: bool, rng: np.random.Generato
 
     _, tried, _, trial, runs = without(held)
     baseline = np.min([trial.typical_error(run.values) for run in runs], axis=0)
-    ensemble = select_ensemble(coarse, blocks, ~held, trial, baseline, any(units.drifts), rng)
-    if ensemble is not None:
+    draft = select_committee(coarse, blocks, ~held, trial, baseline, any(units.drifts), rng)
+    if draft is not None:
         announce("Training on all readings")
-        neural, completed = ensemble.predictor, ensemble.completed(continuous, rng)
-        return _Fit([*final, completed], [*tried, neural], held, trial, [*runs, trial.run(neural)])
+        trained, completed = draft.predictor, draft.completed(continuous, rng).predictor
+        return _Fit(
+            [*final, completed], [*tried, trained], held, trial, [*runs, trial.run(trained)]
+        )
     # Linear models are cheap enough for every fold to take its turn.
     fits = [without(folds == fold) for fold in range(FOLDS)]
     runs = [Run.joined(parts) for parts in zip(*(fit.runs for fit in fits), strict=True)]

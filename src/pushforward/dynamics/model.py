@@ -9,9 +9,10 @@ import numpy as np
 
 from pushforward.arrays import Array
 from pushforward.checks import as_count
+from pushforward.dynamics.backtest import widening
 from pushforward.dynamics.blend import LEVELS, Blend
 from pushforward.dynamics.forecast import Forecast
-from pushforward.dynamics.predictors import NeuralPredictor, Predictor, Run
+from pushforward.dynamics.predictors import Committee, Predictor, Run
 from pushforward.dynamics.record import Layout, Trajectory, read_record
 from pushforward.dynamics.units import Units
 from pushforward.errors import InputError
@@ -30,11 +31,12 @@ class Dynamics(Result, kind="dynamics.dynamics"):
         time_unit: The unit of `dt`: empty for numbers, and None if the series had no times.
         units: The way between the user's units and standardised values.
         extent: The lowest and highest standardised training values.
-        predictors: The linear baseline first, and the networks last if they beat it.
+        predictors: The linear baseline first, and the committee last if it beats that.
         blends: Blend k is for a history that is as long as predictor k's memory.
         fallback: The baseline's own band, for forecasts that leave the training data.
         pictures: Summaries for `plot`.
         example: Held-out readings and their forecast, for `plot`. They are not saved.
+        backtest_length: How many of a history's latest readings the band is checked against.
     """
 
     columns: tuple[str, ...] | None
@@ -47,10 +49,11 @@ class Dynamics(Result, kind="dynamics.dynamics"):
     fallback: Blend
     pictures: dict[str, Array]
     example: dict[str, Array] | None = field(default=None, metadata={"saved": False})
+    backtest_length: int = 0
 
     @property
     def history_needed(self) -> int:
-        """The number of latest readings that a forecast uses."""
+        """The number of latest readings that a forecast starts from."""
         return max(predictor.memory for predictor in self.predictors)
 
     def forecast(
@@ -60,7 +63,8 @@ class Dynamics(Result, kind="dynamics.dynamics"):
 
         Args:
             history: One trajectory, in any form that `learn_dynamics` takes, at the same step.
-                Only its last `history_needed` readings count, and no gap may lie among them.
+                Its last `history_needed` readings give the forecast, and no gap may lie among
+                them. Earlier ones test the band, which widens if it misses too many of them.
             steps: How many readings to predict, up to 1,000,000.
             level: The share of the readings that the band should hold, from 0.5 to 0.99.
             time: The name of the time column, if it is not recognised.
@@ -89,18 +93,29 @@ class Dynamics(Result, kind="dynamics.dynamics"):
         """Forecast a trajectory that has been read and checked."""
         leads = np.arange(check_request(steps, level))
         readings = self._latest_readings(past)
-        usable = [k for k, one in enumerate(self.predictors) if one.memory <= len(readings)]
-        blend = self.blends[max(usable, key=lambda k: self.predictors[k].memory)]
-        runs = [self.predictors[k].run(readings[None], leads) for k in usable]
+        usable, blend = self._within(len(readings))
+        runs = [predictor.run(readings[None], leads) for predictor in usable]
         values, half, leaves_at = self._combine(blend, runs, leads, level)
-        notes = self._notes(len(readings), steps, leaves_at)
-        plain = sum(not isinstance(self.predictors[k], NeuralPredictor) for k in usable)
+        tested = readings[len(readings) - min(self.backtest_length, len(readings)) :]
+        # At least half of these readings are left for the backtest to forecast.
+        factors = widening(*self._within(len(tested) // 2), self.fallback, tested, leads)
+        # Errors that have reached the range of the readings can grow no further.
+        widest = np.maximum(half, np.ptp(np.vstack([self.extent, tested]), axis=0))
+        half = np.minimum(half * factors, widest)
+        notes = self._notes(len(readings), steps, leaves_at, factors.max())
+        plain = sum(not isinstance(predictor, Committee) for predictor in usable)
         paths = (values, values - half, values + half, blend.centre(runs[:plain], leads)[0])
         values, lower, upper, linear = (
             self.units.restore(path)[:, 0] if vector else self.units.restore(path) for path in paths
         )
         name, times = self._times(past, leads + 1)
         return Forecast(values, lower, upper, linear, times, leaves_at, notes, self.columns, name)
+
+    def _within(self, memory: int) -> tuple[list[Predictor], Blend]:
+        """The predictors that need no more than this many readings, and their blend."""
+        usable = [k for k, one in enumerate(self.predictors) if one.memory <= memory] or [0]
+        longest = max(usable, key=lambda k: self.predictors[k].memory)
+        return [self.predictors[k] for k in usable], self.blends[longest]
 
     def _latest_readings(self, past: Trajectory) -> Array:
         source, pieces, channels = past.table.source, past.pieces, self.extent.shape[1]
@@ -117,15 +132,15 @@ class Dynamics(Result, kind="dynamics.dynamics"):
                 f"{source} is too short a history: it has {len(pieces[-1]):,} readings{after}, "
                 f"and a forecast needs the last {self.history_needed:,}."
             )
-        return self.units.standardise(pieces[-1][-self.history_needed :], source)
+        length = max(self.history_needed, min(self.backtest_length, self.units.valid(pieces[-1])))
+        return self.units.standardise(pieces[-1][-length:], source)
 
     def _combine(
         self, blend: Blend, runs: list[Run], leads: Array, level: float
     ) -> tuple[Array, Array, int | None]:
         lost = runs[-1].lost[0]
         values = blend.centre(runs, leads)[0]
-        half = blend.half_width(runs[-1].spread[0], leads, level)
-        half[lost] = np.maximum(half, self.fallback.half_width(0 * half, leads, level))[lost]
+        half = blend.guarded_width(runs[-1], self.fallback, leads, level)[0]
         low, high = self.extent
         outside = lost | np.any(np.maximum(low - values, values - high) > (high - low) / 20, axis=1)
         # While the level stays within the data, no error outgrows its range.
@@ -133,7 +148,9 @@ class Dynamics(Result, kind="dynamics.dynamics"):
         half = np.minimum(half * blend.growth(leads), np.maximum(half, widest))
         return values, half, int(np.argmax(outside)) + 1 if outside.any() else None
 
-    def _notes(self, given: int, steps: int, leaves_at: int | None) -> tuple[str, ...]:
+    def _notes(
+        self, given: int, steps: int, leaves_at: int | None, widened: float
+    ) -> tuple[str, ...]:
         notes, checked = [], self.blends[-1].leads[-1] + 1
         if given < self.history_needed:
             notes.append(
@@ -144,6 +161,11 @@ class Dynamics(Result, kind="dynamics.dynamics"):
             notes.append(
                 f"The forecast leaves the region of the training data at step {leaves_at:,}. "
                 "From there on it is an extrapolation, and the band may be too narrow."
+            )
+        if widened > 2:
+            notes.append(
+                "Forecasts within the history erred more than those in training, so the band was "
+                f"widened, up to {widened:,.0f} times."
             )
         if steps > checked:
             notes.append(f"The band was checked up to step {checked:,} and is extrapolated beyond.")

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import accumulate
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from pushforward.arrays import Array, batches
+from pushforward.dynamics.kernel import KernelSum
 from pushforward.dynamics.linear import Affine
 from pushforward.dynamics.network import Network
 from pushforward.dynamics.region import Region
@@ -63,34 +65,39 @@ class Predictor(Stored, kind="dynamics.linear"):
 
 
 @dataclass(frozen=True, eq=False)
-class NeuralPredictor(Predictor, kind="dynamics.neural"):
-    """The recurrence next = linear(window) + scale · network(state(window)), for an ensemble."""
+class Committee(Predictor):
+    """Nonlinear rules that each make their own forecast. Their mean counts, within the data."""
 
     state: Affine
-    scale: Array
     limits: Array
     region: Region
-    ensemble: Network
 
-    def step(self, network: Network, windows: Array) -> tuple[Array, list[Array]]:
-        """The next values, and the inputs of the network's layers."""
-        correction, inputs = network.forward(self.state(windows).astype(np.float32, copy=False))
-        following = self.linear(windows) + self.scale * correction
-        return np.minimum(np.maximum(following, self.limits[0]), self.limits[1]), inputs
+    @property
+    def size(self) -> int:
+        raise NotImplementedError
+
+    def advance(self, windows: Array) -> Array:
+        """Each member's next values after its own windows (members, n, lags, channels)."""
+        raise NotImplementedError
+
+    def _limited(self, values: Array) -> Array:
+        return np.minimum(np.maximum(values, self.limits[0]), self.limits[1])
 
     def _fill(self, path: Array, start: int) -> tuple[Array, Array]:
-        members = len(self.ensemble.layers[0])
-        size = max(1, 2_000_000 // (members * path[0].size))
-        parts = [self._fill_batch(path[rows], start) for rows in batches(len(path), size)]
+        count = max(1, 2_000_000 // (self.size * path[0].size))
+        parts = [self._fill_batch(path[rows], start) for rows in batches(len(path), count)]
         spread, lost = map(np.concatenate, zip(*parts, strict=True))
         return spread, lost
 
     def _fill_batch(self, path: Array, start: int) -> tuple[Array, Array]:
-        paths, lags = np.stack([path] * len(self.ensemble.layers[0])), self.lags
+        paths, lags = np.stack([path] * self.size), self.lags
         outside = np.empty(paths[:, :, start:].shape[:3], bool)
         for now in range(start, path.shape[1]):
-            paths[:, :, now], inputs = self.step(self.ensemble, paths[:, :, now - lags : now])
-            outside[:, :, now - start] = self.region.excludes(inputs[0][..., :-1])
+            windows = paths[:, :, now - lags : now]
+            paths[:, :, now] = self.advance(windows)
+            outside[:, :, now - start] = self.region.excludes(
+                self.state(windows).astype(np.float32)
+            )
         # A member that has left the data has nothing to go by from then on.
         trusted = ~np.logical_or.accumulate(outside, axis=2)[..., None]
         futures, count = paths[:, :, start:], trusted.sum(axis=0)
@@ -100,3 +107,57 @@ class NeuralPredictor(Predictor, kind="dynamics.neural"):
         # Members cross now and then, which must not pinch the band.
         so_far = np.cumsum(variance, axis=1) / np.arange(1, variance.shape[1] + 1)[:, None]
         return np.sqrt((variance + so_far) / 2), 2 * count[..., 0] < len(paths)
+
+
+@dataclass(frozen=True, eq=False)
+class NeuralPredictor(Committee, kind="dynamics.neural"):
+    """The recurrence next = linear(window) + scale · network(state(window)), for an ensemble."""
+
+    scale: Array
+    ensemble: Network
+
+    @property
+    def size(self) -> int:
+        return len(self.ensemble.layers[0])
+
+    def step(self, network: Network, windows: Array) -> tuple[Array, list[Array]]:
+        """The next values, and the inputs of the network's layers."""
+        correction, inputs = network.forward(self.state(windows).astype(np.float32, copy=False))
+        return self._limited(self.linear(windows) + self.scale * correction), inputs
+
+    def advance(self, windows: Array) -> Array:
+        return self.step(self.ensemble, windows)[0]
+
+
+@dataclass(frozen=True, eq=False)
+class KernelRule(Stored, kind="dynamics.kernel_rule"):
+    """The rule next = linear(window) + correction(state(window)), on a window of `lags` values."""
+
+    lags: int
+    linear: Affine
+    state: Affine
+    correction: KernelSum
+
+    size: ClassVar[int] = 1
+
+    def advance(self, windows: Array) -> Array:
+        return self.linear(windows) + self.correction(self.state(windows[0]))
+
+
+@dataclass(frozen=True, eq=False)
+class MixedPredictor(Committee, kind="dynamics.mixed"):
+    """Kernel rules and networks on their own windows. The longest window defines the region."""
+
+    parts: tuple[KernelRule | NeuralPredictor, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def advance(self, windows: Array) -> Array:
+        ends = accumulate(part.size for part in self.parts)
+        following = [
+            part.advance(windows[end - part.size : end, :, -part.lags :])
+            for part, end in zip(self.parts, ends, strict=True)
+        ]
+        return self._limited(np.concatenate(following))

@@ -6,6 +6,7 @@ import numpy as np
 
 from pushforward.arrays import Array, batches, rms
 from pushforward.io.models import Stored
+from pushforward.manifold.neighbours import cell_means, farthest_points, nearest
 
 _CELLS, _MOST_STATES = 96, 20_000
 
@@ -19,23 +20,19 @@ class Region(Stored, kind="dynamics.region"):
 
     @classmethod
     def around(cls, states: Array) -> "Region":
-        states = states[:: -(-len(states) // _MOST_STATES)]
-        nearest, cell = np.full(len(states), np.inf), np.zeros(len(states), int)
-        for number in range(min(_CELLS, len(states) // 8 + 1)):
-            distance = np.sum((states - states[np.argmax(nearest)]) ** 2, axis=1)
-            cell[distance < nearest] = number
-            nearest = np.minimum(nearest, distance)
-        centres = np.array([states[cell == number].mean(axis=0) for number in np.unique(cell)])
+        states = states[:: -(-len(states) // _MOST_STATES)].astype(float)
+        chosen, reach = farthest_points(states, 1, min(_CELLS, len(states) // 8 + 1))
+        centres, _ = cell_means(states, nearest(states, states[chosen], 1)[1][:, 0], len(chosen))
         # A clean cycle has tiny cells, yet a model of it also holds a little to either side.
         size = rms(np.linalg.norm(states - states.mean(axis=0), axis=1))
-        return cls(centres.astype(np.float32), float(max(2 * np.sqrt(nearest.max()), 0.3 * size)))
+        return cls(centres.astype(np.float32), float(max(2 * reach, 0.3 * size)))
 
     def excludes(self, states: Array) -> Array:
         """For states (..., d), whether each lies outside."""
         flat, centres = states.reshape(-1, states.shape[-1]), self.centres
         offsets = np.sum(centres**2, axis=1)
-        nearest = [
+        squares = [
             np.min(offsets - 2 * flat[rows] @ centres.T, axis=1) + np.sum(flat[rows] ** 2, axis=1)
             for rows in batches(len(flat), 2048)
         ]
-        return np.concatenate(nearest).reshape(states.shape[:-1]) > self.radius**2
+        return np.concatenate(squares).reshape(states.shape[:-1]) > self.radius**2

@@ -1,7 +1,7 @@
 """Forecasts from held-out origins, on which every choice and the band rest."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,10 @@ class Trial:
         histories = np.concatenate([trial.histories for trial in trials])
         truth = np.concatenate([trial.truth for trial in trials])
         return cls(sum(trial.span for trial in trials), histories, trials[0].leads, truth)
+
+    def shortened(self, horizon: int) -> "Trial":
+        near = self.leads < horizon
+        return replace(self, leads=self.leads[near], truth=self.truth[:, near])
 
     @property
     def luck(self) -> Array:
