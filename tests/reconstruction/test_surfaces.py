@@ -29,7 +29,7 @@ def test_cusp_has_one_or_three_preimages(cusp):
     problem, found = cusp
     assert problem.error(found) < 0.02
     inside, outside, beyond = found.preimages([[0.5, 0.0], [-0.5, 0.3], [3, 0]])
-    assert 2 * inside[:, 1] - 1 == pytest.approx([-(0.5**0.5), 0, 0.5**0.5], abs=0.03)
+    assert 2 * np.sort(inside[:, 1]) - 1 == pytest.approx([-(0.5**0.5), 0, 0.5**0.5], abs=0.03)
     assert (len(outside), len(beyond)) == (1, 0)
 
 

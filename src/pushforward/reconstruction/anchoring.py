@@ -19,11 +19,7 @@ from pushforward.reconstruction.verdict import displacement, has_gap
 _HARMLESS_DISPLACEMENT = {1: 0.001, 2: 0.007, 3: 0.012}
 _COMPARED_ROWS, _ECHO_ROWS = 50_000, 300_000
 _SHARP_STATES = 0.004
-_HARMLESS_OVERLAP = 0.004
-# The RMS difference, as a fraction of the spread, within which fits to 10,000 rows agree.
-_AGREEMENT = 0.04
-# By dimension d, the root of φ^(d+1) = φ + 1, whose powers step most evenly through the unit box.
-_GOLDEN = {1: 1.618033988749895, 2: 1.324717957244746, 3: 1.220744084605760}
+HARMLESS_OVERLAP = 0.004
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +40,10 @@ def anchor(fit: Fit, base: Base, rng: np.random.Generator) -> Anchored:
         # The steps since the last refit have let the steady axis drift.
         fit = refitted(fit, base, np.add(fit.sizes, [0, 2, 2]))
     for axis in range(1, fit.sheet.dim):
-        fit = _oriented(fit, base, axis)
+        fit = oriented(fit, base, axis)
     gauge = _gauge_of(fit, base)
     overlap = _overlap(fit, gauge, rng) if fit.sheet.dim > 1 else 0.0
-    shared = overlap > _HARMLESS_OVERLAP
+    shared = overlap > HARMLESS_OVERLAP
     if shared:
         for _ in range(3):
             fit = polish(_reshared(fit, gauge, rng), 1, 0.0, 1e-3, stiffness=1.0)
@@ -66,23 +62,6 @@ def anchor(fit: Fit, base: Base, rng: np.random.Generator) -> Anchored:
     if np.quantile(errors / fit.sheet.widths, 0.95) > _SHARP_STATES:
         anchored = _debiased(anchored, *_repeated(fit, gauge, shared, rng))
     return Anchored(anchored, lambda x: _refit_error(fit, gauge, errors, x, rng), overlap)
-
-
-def consensus(first: Anchored, second: Anchored, base: Base) -> Anchored | None:
-    """The mean of two surfaces from different starts, if they agree."""
-    sheet, other = first.fit.sheet, second.fit.sheet
-    states = base.from_unit(grid_of([np.linspace(0.02, 0.98, 49)] * 2))
-    views: list[Callable[[Array], Array]] = [other.spline, lambda x: other.spline(base.mirrored(x))]
-    view = min(views, key=lambda view: rms(view(states) - sheet.spline(states)))
-    allowed = _AGREEMENT * max(1, np.sqrt(10_000 / len(first.fit.bursts)))
-    if rms(view(states) - sheet.spline(states)) > allowed:
-        return None
-    spline = Spline.through(lambda x: (sheet.spline(x) + view(x)) / 2, sheet.spline.axes)
-    mean = replace(sheet, spline=spline, shifts=(sheet.shifts + other.shifts) / 2)
-    return Anchored(
-        replace(first.fit, sheet=mean),
-        lambda x: np.hypot(first.standard_error(x), (view(x) - sheet.spline(x)) / 2),
-    )
 
 
 def _gauge_of(fit: Fit, base: Base) -> Gauge:
@@ -129,10 +108,7 @@ def _repeated(
     states are a low-discrepancy sequence, so they add next to no sampling error of their own.
     """
     sheet, count = fit.sheet, min(max(len(fit.bursts), 5000), _ECHO_ROWS)
-    unit = (
-        0.5 + np.outer(rng.permutation(count), _GOLDEN[sheet.dim] ** -np.arange(1.0, sheet.dim + 1))
-    ) % 1
-    bursts = sheet(gauge.inverse(gauge.base.from_unit(unit)))
+    bursts = sheet(gauge.inverse(gauge.base.even_states(count, rng)))
     again = Fit.located(sheet, bursts + fit.noise * rng.standard_normal(bursts.shape))
     again = polish(_reshared(again, gauge, rng) if shared else again, 3, 1.0, 1e-6)
     if sheet.periodic:
@@ -168,15 +144,15 @@ def departure(fit: Fit, base: Base, rng: np.random.Generator) -> float:
     return distance / harmless
 
 
-def _oriented(fit: Fit, base: Base, axis: int) -> Fit:
+def oriented(fit: Fit, base: Base, axis: int = 1) -> Fit:
     """Choose the direction of an axis across the motion by a rule that ignores the row order."""
     axes, box, states = list(fit.sheet.spline.axes), fit.sheet.box.copy(), fit.states.copy()
-    axes[axis] = replace(axes[axis], low=-axes[axis].high, high=-axes[axis].low)
-    box[axis], states[:, axis] = -box[axis, ::-1], -states[:, axis]
+    pivot = 2 * float(base.marginals[axis].ppf(0.5))
+    axes[axis] = replace(axes[axis], low=pivot - axes[axis].high, high=pivot - axes[axis].low)
+    box[axis], states[:, axis] = pivot - box[axis, ::-1], pivot - states[:, axis]
     spline = Spline(tuple(axes), np.flip(fit.sheet.spline.coefficients, axis).copy())
     mirrored = replace(fit, sheet=replace(fit.sheet, spline=spline, box=box), states=states)
-    marginal = base.marginals[axis]
-    if base.joint or abs(marginal.ppf([0.05, 0.5, 0.95]) @ [1, -2, 1]) > 0.1 * marginal.width:
+    if not base.symmetric(axis):
         # Against a lopsided base, the wrong direction needs a more contorted T.
         kept, flipped = (
             refitted(one.head(5000), base, np.array(fit.sizes)) for one in (fit, mirrored)

@@ -17,6 +17,8 @@ from pushforward.reconstruction.splines import Axis, Spline, row_products
 
 _SCORES = np.linspace(-6, 6, 1201)
 _DRAWS = 100_000
+# By dimension d, the root of φ^(d+1) = φ + 1, whose powers step most evenly through the unit box.
+_GOLDEN = {1: 1.618033988749895, 2: 1.324717957244746, 3: 1.220744084605760}
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +70,11 @@ class Base(Stored, kind="reconstruction.base"):
     def has_tails(self) -> bool:
         return any(len(marginal.edges) < 2 for marginal in self.marginals)
 
+    @property
+    def flat(self) -> bool:
+        """Whether the base is uniform on a box."""
+        return all(np.ptp(marginal.log_densities) == 0 for marginal in self.marginals)
+
     def from_unit(self, unit: Array) -> Array:
         """The hidden states at these points of the unit box; uniform points follow the base."""
         if self.joint:
@@ -83,6 +90,18 @@ class Base(Stored, kind="reconstruction.base"):
         if self.joint:
             return self.joint.log_density(x)
         return np.sum([m.log_prob(row) for m, row in zip(self.marginals, x.T, strict=True)], axis=0)
+
+    def symmetric(self, axis: int) -> bool:
+        """Whether the base looks the same with this axis reversed."""
+        marginal = self.marginals[axis]
+        skew = marginal.ppf([0.05, 0.5, 0.95]) @ [1, -2, 1]
+        return not self.joint and bool(abs(skew) <= 0.1 * marginal.width)
+
+    def even_states(self, count: int, rng: np.random.Generator) -> Array:
+        """Shuffled states that follow the base with next to no sampling error."""
+        dim = len(self.marginals)
+        steps = _GOLDEN[dim] ** -np.arange(1.0, dim + 1)
+        return self.from_unit((0.5 + np.outer(rng.permutation(count), steps)) % 1)
 
     def mirrored(self, x: Array) -> Array:
         """Two-dimensional states, reflected across the motion about the median."""

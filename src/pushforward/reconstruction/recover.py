@@ -102,6 +102,9 @@ def _recover(
             return _result(found, readings, attempt, method)
         if candidate == seen > 1 and attempt.coverage > 0.6:
             break
+    for attempt in attempts if seen == 2 and method != "classic" else ():
+        if found := attempt.searched():
+            return _result(found, readings, attempt, method)
     raise FitError(explanations.refusal(attempts, seen, asked, readings.bursts))
 
 

@@ -197,7 +197,9 @@ class Reconstruction(Result, kind="reconstruction.result"):
                 raise InputError(
                     f"observations has bursts of shape {bursts.shape[1:]}; expected {shape}."
                 )
-        return self.sheet.locate(bursts, steps=5)[0]
+        # A surface's corners hold no rows under such a base, and are free to cross the rest.
+        log_prior = self.base.log_prob if self.dim == 2 and not self.base.flat else None
+        return self.sheet.locate(bursts, steps=5, log_prior=log_prior)[0]
 
     @property
     def support(self) -> Array:

@@ -7,13 +7,20 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.special import ndtri
 
-from pushforward.arrays import Array
+from pushforward.arrays import Array, rms
 from pushforward.maps.monotone import fit_monotone
 from pushforward.progress import announce
 from pushforward.reconstruction import growth
-from pushforward.reconstruction.anchoring import Anchored, anchor, consensus, departure, support_box
+from pushforward.reconstruction.anchoring import (
+    HARMLESS_OVERLAP,
+    Anchored,
+    anchor,
+    departure,
+    support_box,
+)
 from pushforward.reconstruction.base import Base
 from pushforward.reconstruction.curves import Polyline, start_from_arcs, trace_curve
+from pushforward.reconstruction.overlapping.fitting import SurfaceFitter
 from pushforward.reconstruction.readings import crowded
 from pushforward.reconstruction.sheet import Sheet
 from pushforward.reconstruction.splines import Spline
@@ -35,7 +42,9 @@ _SPREADING_TRIES = {1: 4, 2: 10, 3: 3}
 _MOST_MISMATCHES = 4
 _CLEAR_DEPARTURE = 3
 _DOUBTFUL_OVERLAP = 0.02
-_MOST_UNCONFIRMED = 3
+# Integrating over the states is slow with more than these, and then layers seldom overlap.
+_MOST_CHANNELS, _MOST_VALUES = 3, 128
+_FEW_SPLINES, _HARMLESS_RANK_NOISE = 24, 0.02
 _MOST_TORN = 0.045
 
 
@@ -65,52 +74,87 @@ class Attempt:
 
     def tied(self) -> Anchored | None:
         """Try each start in turn, until one converges to a fit that held-out rows accept."""
-        unconfirmed: list[Anchored] = []
-        for anchored in self._sound_fits():
-            fit = anchored.fit
-            if self.dim == 1 and crosses_itself(fit, max(fit.noise.min() / 2, 0.001)):
-                self.rejected = [(Fault.CROSSING, fit)]
-                return None
-            if self.dim != 2 or anchored.overlap < _DOUBTFUL_OVERLAP:
-                return anchored
-            # Where many rows fit two layers, every check can pass and the map still be off.
-            for earlier in unconfirmed:
-                if agreed := consensus(earlier, anchored, self.base):
-                    return agreed
-            unconfirmed.append(anchored)
-            self.rejected.append((Fault.CROSSING, fit.head(JUDGED_ROWS)))
-            if len(unconfirmed) == _MOST_UNCONFIRMED:
+        mismatches = 0
+        for number, fit in enumerate(self._converged_fits()):
+            if fit and (anchored := self._anchored(fit)):
+                fit, splines = anchored.fit, int(np.prod(fit.sizes))
+                if self.dim == 1 and crosses_itself(fit, max(fit.noise.min() / 2, 0.001)):
+                    self.rejected = [(Fault.CROSSING, fit)]
+                    return None
+                if found := self._confirmed(anchored, splines) if self.dim == 2 else anchored:
+                    return found
+            mismatches += fit is not None
+            promising = number == 0 and self.coverage > 0.5 and not self._clearly_unshifted
+            if promising and (found := next(self._searches, None)):
+                return found
+            if mismatches == _MOST_MISMATCHES:
                 break
         return None
 
-    def _sound_fits(self) -> Iterator[Anchored]:
-        """The fits whose residuals are noise and whose states follow the base."""
-        mismatches = 0
-        for fit in self._converged_fits():
-            anchored = anchor(fit, self.base, self.rng)
-            distance = departure(anchored.fit, self.base, self.rng)
-            if distance < self.least_departure:
-                self.least_departure = distance
-                self.unambiguous = anchored.overlap < _DOUBTFUL_OVERLAP
-            if distance <= 1:
-                yield anchored
-                continue
-            self.rejected.append((Fault.NOT_THE_BASE, fit.head(_CHART_ROWS)))
-            if (mismatches := mismatches + 1) == _MOST_MISMATCHES:
-                return
+    def searched(self) -> Anchored | None:
+        """The rest of the search for a surface whose layers overlap, which is the last resort."""
+        return None if self._clearly_unshifted else next(filter(None, self._searches), None)
 
-    def _converged_fits(self) -> Iterator[Fit]:
+    @cached_property
+    def _searches(self) -> Iterator[Anchored | None]:
+        return self._fitter.searches() if self._fitter and self.expected else iter(())
+
+    @property
+    def _clearly_unshifted(self) -> bool:
+        return self.unambiguous and self.least_departure > _CLEAR_DEPARTURE
+
+    @cached_property
+    def _fitter(self) -> SurfaceFitter | None:
+        _, delays, channels = self.bursts.shape
+        if self.dim != 2 or channels > _MOST_CHANNELS or delays * channels > _MOST_VALUES:
+            return None
+        return SurfaceFitter(self.bursts, self.base, self.rng)
+
+    def _confirmed(self, surface: Anchored, splines: int) -> Anchored | None:
+        """Where many rows fit two layers, every check can pass and least squares still be off."""
+        doubtful = surface.overlap > _DOUBTFUL_OVERLAP
+        # The smoothness prior needs sharp edges, and a handful of splines restrains a warp better.
+        improvable = (
+            self.base.flat
+            and splines > _FEW_SPLINES
+            and (
+                surface.overlap > HARMLESS_OVERLAP
+                or _rank_noise(surface.fit, self.base) > _HARMLESS_RANK_NOISE
+            )
+        )
+        fitter = self._fitter if doubtful or improvable else None
+        if fitter and (found := fitter.refined(surface.fit, doubtful)):
+            return found
+        if doubtful:
+            self.rejected.append((Fault.CROSSING, surface.fit.head(JUDGED_ROWS)))
+        return None if doubtful else surface
+
+    def _anchored(self, fit: Fit) -> Anchored | None:
+        """The fit in the base's coordinates, if its states follow the base."""
+        anchored = anchor(fit, self.base, self.rng)
+        distance = departure(anchored.fit, self.base, self.rng)
+        if distance < self.least_departure:
+            self.least_departure = distance
+            self.unambiguous = anchored.overlap < _DOUBTFUL_OVERLAP
+        if distance > 1:
+            self.rejected.append((Fault.NOT_THE_BASE, fit.head(_CHART_ROWS)))
+        return anchored if distance <= 1 else None
+
+    def _converged_fits(self) -> Iterator[Fit | None]:
+        """For each start, its fit if the residuals are noise."""
         count = min(_START_ROWS[self.dim], int(0.85 * len(self.bursts)))
         held_out = self.bursts[count if len(self.bursts) > count + 1000 else 0 :][:JUDGED_ROWS]
         for start in self._starts(count):
-            announce("Fitting one map to all readings")
-            fit = growth.grow(start, self.base)
-            if self._rejects(Fit.located(fit.sheet, held_out), lenient=True):
-                continue
-            announce(f"Placing all {len(self.bursts):,} rows")
-            fit = growth.extend(growth.prune(fit, self.base), self.bursts, self.base)
-            if not self._rejects(fit):
-                yield fit
+            yield start and self._converged(start, held_out)
+
+    def _converged(self, start: Fit, held_out: Array) -> Fit | None:
+        announce("Fitting one map to all readings")
+        fit = growth.grow(start, self.base)
+        if self._rejects(Fit.located(fit.sheet, held_out), lenient=True):
+            return None
+        announce(f"Placing all {len(self.bursts):,} rows")
+        fit = growth.extend(growth.prune(fit, self.base), self.bursts, self.base)
+        return None if self._rejects(fit) else fit
 
     def classic(self, chart: str) -> Anchored | None:
         """Unfold, match the base with an invertible map, and refold."""
@@ -142,7 +186,7 @@ class Attempt:
             merged = not self.unambiguous and classic.noise.mean() > 1.07 * max(least_noise, 0.005)
             if torn_share(classic) < _MOST_TORN and not merged:
                 return self.least_departure > _CLEAR_DEPARTURE / 2
-            return self.unambiguous and self.least_departure > _CLEAR_DEPARTURE
+            return self._clearly_unshifted
         tied = [(fault, fit) for fault, fit in self.rejected if len(fit.sheet.shifts) > 1]
         fitting = [fit for fault, fit in tied if fault is Fault.NOT_THE_BASE]
         if fitting:
@@ -175,7 +219,7 @@ class Attempt:
         for line in self._lines:
             yield bursts, line.project(points)[0], line.closed
 
-    def _starts(self, count: int) -> Iterator[Fit]:
+    def _starts(self, count: int) -> Iterator[Fit | None]:
         """For a curve, its traced order is quickest. Spreading copes with layers that touch."""
         for bursts, arcs, closed in self._orderings() if self.dim == 1 else ():
             states, shifts = start_from_arcs(arcs, bursts, closed, self.base.marginals[0])
@@ -187,8 +231,7 @@ class Attempt:
         tries = _SPREADING_TRIES[self.dim] if self.expected else 2
         for coverage, fit in spreading_starts(self._chart_bursts, self.base, tries, self.rng):
             self.coverage = max(self.coverage, coverage)
-            if fit:
-                yield growth.regrown(fit, self.base)
+            yield fit and growth.regrown(fit, self.base)
 
     def _classic_curves(self) -> Iterator[Sheet]:
         for bursts, arcs, closed in self._orderings():
@@ -232,6 +275,15 @@ def _matched_curve(curve: Fit, bursts: Array, base: Base) -> Sheet:
 
 def _typical_miss(fit: Fit) -> float:
     return float(np.sqrt(np.median(fit.costs)) * fit.sheet.noise.mean())
+
+
+def _rank_noise(fit: Fit, base: Base) -> float:
+    """The RMS error, in spreads, that ranks across the motion leave in the worst channel."""
+    some = fit.head(1000)
+    slopes = fit.sheet.spline.along(some.states, np.zeros(1))[1][:, 0, :, 1]
+    return float(
+        0.4 * base.marginals[1].width * rms(slopes, axis=0).max() / np.sqrt(len(fit.bursts))
+    )
 
 
 def _rank_error(fit: Fit, base: Base, channels: int, x: Array) -> Array:

@@ -102,15 +102,32 @@ class Sheet(Stored, kind="reconstruction.sheet"):
         return costs
 
     def locate(
-        self, bursts: Array, steps: int = 3, within: Callable[[Array], Array] | None = None
+        self,
+        bursts: Array,
+        steps: int = 3,
+        within: Callable[[Array], Array] | None = None,
+        log_prior: Callable[[Array], Array] | None = None,
     ) -> tuple[Array, Array]:
-        """Like `settle`, but from a search of the whole sheet, or of the states `within` a part."""
-        search = _Search(self, within) if within else self._search
-        guesses = [
-            search.nearest(self.flatten(bursts[rows]))
-            for rows in batches(len(bursts), BATCH_VALUES // self.burst_size)
-        ]
-        return self.settle(np.concatenate(guesses), bursts, steps)
+        """Like `settle`, but from a search of the whole sheet, or of the states `within` a part.
+
+        `log_prior` decides between layers that fit alike. It needs `noise` to be the true noise.
+        """
+        search = _Search(self, within, log_prior) if within or log_prior else self._search
+
+        def placed(some: Array, candidates: int) -> tuple[Array, Array, Array]:
+            parts = batches(len(some), BATCH_VALUES // self.burst_size)
+            guesses = [search.nearest(self.flatten(some[rows]), candidates) for rows in parts]
+            states, costs = self.settle(np.concatenate(guesses), some, steps)
+            return states, costs, costs + search.penalty(states)
+
+        states, costs, totals = placed(bursts, search.candidates)
+        if self.dim == 2 and not within and len(bursts):
+            # Where the sheet is stretched, its nodes are further from a row than other layers' are.
+            worst = np.flatnonzero(totals >= np.quantile(totals, 0.98))
+            again, nearer, lower = placed(bursts[worst], 8 * search.candidates)
+            better = lower < totals[worst]
+            states[worst[better]], costs[worst[better]] = again[better], nearer[better]
+        return states, costs
 
     def draw_layers(
         self, bursts: Array, log_prior: Callable[[Array], Array], rng: np.random.Generator
@@ -139,11 +156,18 @@ class Sheet(Stored, kind="reconstruction.sheet"):
 class _Search:
     """Nearest points on a grid of tangent patches, which tells close layers of a sheet apart."""
 
-    def __init__(self, sheet: Sheet, within: Callable[[Array], Array] | None = None) -> None:
+    def __init__(
+        self,
+        sheet: Sheet,
+        within: Callable[[Array], Array] | None = None,
+        log_prior: Callable[[Array], Array] | None = None,
+    ) -> None:
         nodes = sheet.nodes()
         self.states = grid_of(nodes)
         if within:
             self.states = self.states[within(self.states)]
+        self.log_prior, self.box = log_prior, sheet.box
+        self.penalties = self.penalty(self.states)
         self.spacing = np.array([line[1] - line[0] for line in nodes])
         self.points, self.gradients = sheet.linearise(self.states)
         self.precisions = sheet.precision(self.gradients)
@@ -153,9 +177,15 @@ class _Search:
         self.tree = KDTree(self.points @ self.components, compact_nodes=False)
         self.candidates = _SEARCH[sheet.dim][1]
 
-    def nearest(self, points: Array) -> Array:
-        _, states, costs = self._candidates(points, self.candidates, reach=1.5)
-        return states[np.arange(len(points)), costs.argmin(axis=1)]
+    def nearest(self, points: Array, count: int) -> Array:
+        near, states, costs = self._candidates(points, count, reach=1.5)
+        return states[np.arange(len(points)), (costs + self.penalties[near]).argmin(axis=1)]
+
+    def penalty(self, states: Array) -> Array:
+        """What the prior adds to a squared distance."""
+        if not self.log_prior:
+            return np.zeros(len(states))
+        return -2 * np.maximum(self.log_prior(np.clip(states, *self.box.T)), -50)
 
     def draw(
         self, points: Array, log_prior: Callable[[Array], Array], rng: np.random.Generator

@@ -90,10 +90,7 @@ def _settled(regions: list[_Region], base: Base) -> bool:
 
 def _promising(region: _Region, bursts: Array, base: Base) -> Fit | None:
     # In a tail, rows are too sparse for the region to spread to.
-    tails = any(
-        len(marginal.edges) < 2 or np.ptp(marginal.log_densities) for marginal in base.marginals
-    )
-    if region.coverage < _ENOUGH_COVERAGE * (0.7 if tails else 1):
+    if region.coverage < _ENOUGH_COVERAGE * (1 if base.flat else 0.7):
         return None
     fit = _squared_up(region.fit, base)
     if _irregularity(fit.states, base) > _MOST_IRREGULARITY:

@@ -1,5 +1,6 @@
 """Decides whether a fit can be trusted, without knowing the truth."""
 
+from dataclasses import replace
 from enum import Enum
 
 import numpy as np
@@ -8,7 +9,7 @@ from scipy.spatial import KDTree
 
 from pushforward.arrays import Array
 from pushforward.manifold.neighbours import nearest
-from pushforward.reconstruction.base import Marginal
+from pushforward.reconstruction.base import Base, Marginal
 from pushforward.reconstruction.splines import evenly, grid_of
 from pushforward.reconstruction.tied import Fit
 
@@ -101,6 +102,31 @@ def displacement(unit: Array, effective_rows: float, reference: Array | None = N
         chance = (octave.sum() + 5 * np.sqrt(2 * octave.sum()) + 10) / effective_rows
         total += max(np.sum(moments[octave] ** 2) - chance, 0) / (np.pi * waves[octave].mean()) ** 2
     return float(np.sqrt(total))
+
+
+def mismatch(fit: Fit, base: Base, resolution: float, rng: np.random.Generator) -> float:
+    """By how many standard deviations the rows differ from bursts simulated from the fit.
+
+    It is a two-sample χ² test on the cells around some of the simulated bursts. Noise below
+    `resolution` is raised to it.
+    """
+    sheet = replace(fit.sheet, noise=np.maximum(fit.noise, resolution))
+    observed = sheet.flatten(fit.bursts[fit.tame])
+    raised = np.tile(np.sqrt(1 - (fit.noise / sheet.noise) ** 2), len(sheet.shifts))
+    observed += raised * rng.standard_normal(observed.shape)
+    simulated = sheet.flatten(sheet(base.even_states(3 * len(observed), rng)))
+    simulated += rng.standard_normal(simulated.shape)
+    variances, directions = np.linalg.eigh(np.cov(simulated, rowvar=False))
+    # Every direction counts alike, as far as it holds more than noise.
+    whitening = (directions * np.sqrt(np.maximum(variances - 1, 0)) / variances)[:, -6:]
+    cells = int(1.5 * np.sqrt(len(observed)))
+    tree = KDTree(simulated[:cells] @ whitening)
+    seen, expected = (
+        np.bincount(tree.query(points @ whitening)[1], minlength=cells)
+        for points in (observed, simulated)
+    )
+    squares = np.sum((3 * seen - expected) ** 2 / (3 * (seen + expected)))
+    return float((squares - cells) / np.sqrt(2 * cells))
 
 
 def has_gap(unit: Array, closed: bool) -> bool:

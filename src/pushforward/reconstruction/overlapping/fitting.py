@@ -1,0 +1,219 @@
+"""Takes a surface from the search, or from the tied fit, down to the noise, and judges it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from pushforward.arrays import Array, rms
+from pushforward.progress import announce
+from pushforward.reconstruction.anchoring import Anchored, oriented, support_box
+from pushforward.reconstruction.base import Base
+from pushforward.reconstruction.growth import axes_over
+from pushforward.reconstruction.overlapping.ascent import climb
+from pushforward.reconstruction.overlapping.cells import Square
+from pushforward.reconstruction.overlapping.components import Components
+from pushforward.reconstruction.overlapping.likelihood import Likelihood
+from pushforward.reconstruction.overlapping.search import Population, difference
+from pushforward.reconstruction.overlapping.surface import Basis, Surface, likeliest_scales
+from pushforward.reconstruction.patches import find_patches, guess_shifts
+from pushforward.reconstruction.sheet import Sheet
+from pushforward.reconstruction.splines import Spline, grid_of
+from pushforward.reconstruction.tied import Fit, polish
+from pushforward.reconstruction.verdict import JUDGED_ROWS, mismatch, residual_fault
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """One resolution of the likelihood.
+
+    Attributes:
+        cells: The cells per kernel length.
+        most_mismatch: The most that later stages can be hoped to mend; see `mismatch`.
+        most_bend: Noise is added until the cells bend by no more than this share of it.
+    """
+
+    blur: float
+    rows: int
+    cells: float
+    most_mismatch: float = np.inf
+    most_bend: float = np.inf
+
+
+_SEARCHING = _Stage(0.35, 700, 3), _Stage(0.15, 1500, 4.5)
+_MENDING = _Stage(0.3, 2000, 5), _Stage(0.1, 4000, 7)
+_SHARPENING = _Stage(0.17, 3500, 7, 30), _Stage(0.06, 4000, 8, 12), _Stage(0, 10_000, 13, 8, 0.6)
+_FINAL = _Stage(0, 30_000, 23, most_bend=0.2)
+# Each population has its own kernel length, and as many modes as that needs.
+_POPULATIONS = ((0.31, 60), (0.25, 80), (0.33, 56), (0.25, 80))
+_FOUNDERS, _GENERATION, _MOST_GENERATIONS, _PATIENCE = 12, 15, 10, 4
+_MOST_MENDINGS, _MOST_FLAW = 2, 8
+_MOST_MODES, _AMPLITUDE = 160, 2.0
+# As a fraction of the spread. No affordable cells resolve less, so quieter rows are given as much.
+_LEAST_NOISE = 0.008
+
+
+@dataclass
+class SurfaceFitter:
+    """Fits standardised, shuffled bursts."""
+
+    bursts: Array
+    base: Base
+    rng: np.random.Generator
+    failed: list[Surface] = field(default_factory=list)
+
+    @cached_property
+    def square(self) -> Square:
+        return Square.of(self.base, len(self.bursts))
+
+    @cached_property
+    def tame(self) -> Array:
+        """Some bursts that are surely not wild. A few wild ones would swamp a thin direction."""
+        bursts = self.bursts[:10_000]
+        points, kept = bursts.reshape(len(bursts), -1), np.ones(len(bursts), bool)
+        for _ in range(5):
+            offsets = points - points[kept].mean(axis=0)
+            covariance = np.cov(points[kept], rowvar=False) + 1e-5 * np.eye(points.shape[1])
+            squares = np.sum(offsets @ np.linalg.inv(covariance) * offsets, axis=1)
+            kept = squares < 3 * np.quantile(squares, 0.95)
+        return bursts[kept]
+
+    def refined(self, fit: Fit, doubtful: bool) -> Anchored | None:
+        """The likeliest surface near a fit in the base's coordinates."""
+        announce("Integrating over the states")
+        shifts = fit.sheet.shifts / self.square.widths[0]
+        basis = Basis.over(shifts, np.array([0.27, 0.27, _AMPLITUDE]), _MOST_MODES)
+        values = fit.sheet.spline(self.square.to_states(grid_of(basis.nodes)))
+        weights = basis.weights_of(values.T.reshape(-1, *map(len, basis.nodes)), 1e-3)
+        surface = Surface(basis, weights, shifts, fit.noise)
+        return self._mended(surface, _SHARPENING[1:], _MOST_MENDINGS if doubtful else 0)
+
+    def searches(self) -> Iterator[Anchored | None]:
+        """The outcome of each population in turn."""
+        noise = find_patches(self.tame, 2)[1]
+        # Under the prior, readings one kernel length apart differ by about one spread.
+        shifts = 0.8 * rms(self.tame[:, -1] - self.tame[:, 0]) * guess_shifts(self.tame)
+        for number, (length, modes) in enumerate(_POPULATIONS):
+            announce(f"Searching among overlapping surfaces (round {number + 1})")
+            basis = Basis.over(1.4 * length * shifts, np.array([length, length, _AMPLITUDE]), modes)
+            blank = Surface(basis, np.zeros((len(noise), basis.size)), length * shifts, noise)
+            yield self._evolved(self._population(blank, _SEARCHING))
+
+    def _evolved(self, population: Population) -> Anchored | None:
+        population.found(_FOUNDERS)
+        records = [-np.inf] * _PATIENCE
+        for _ in range(_MOST_GENERATIONS):
+            population.breed(_GENERATION)
+            value, best = population.members[0]
+            if all(difference(best, other) > 0.15 for other in self.failed):
+                if found := self._mended(best, _SHARPENING, _MOST_MENDINGS):
+                    return found
+                self.failed.append(best)
+            if value < records[-_PATIENCE] + 10:
+                break
+            records.append(value)
+        return None
+
+    def _mended(self, start: Surface, stages: tuple[_Stage, ...], tries: int) -> Anchored | None:
+        """Sharpen a surface. While a flaw remains, breed from it under light blur."""
+        if not (surface := self._sharpened(start, stages)):
+            return None
+        flaw = _flaw(surface, self._likelihood(surface, _SHARPENING[-1]))
+        if flaw < _MOST_FLAW:
+            return self._finished(surface)
+        if not tries:
+            return None
+        population = self._population(surface, _MENDING)
+        population.offer(surface)
+        population.breed(_GENERATION // 2)
+        return self._mended(population.members[0][1], _SHARPENING[1:], tries - 1)
+
+    def _sharpened(self, surface: Surface, stages: tuple[_Stage, ...]) -> Surface | None:
+        likelihood = self._likelihood(surface, _SEARCHING[-1])
+        at = likelihood(surface)
+        for stage in stages:
+            scales = likeliest_scales(surface, likelihood.curvature(at)[0], likelihood.stiffness)
+            surface = surface.in_basis(Basis.over(1.05 * surface.shifts, scales, _MOST_MODES))
+            likelihood = self._likelihood(surface, stage)
+            surface = (at := climb(likelihood, surface, 20, 0.3)).surface
+            fit = self._placed(surface, self.bursts[:JUDGED_ROWS])
+            if mismatch(fit, self.base, _LEAST_NOISE, self.rng) > stage.most_mismatch:
+                return None
+        return surface
+
+    def _finished(self, surface: Surface) -> Anchored | None:
+        floor = self._floor(surface, _FINAL)
+        # Coarser cells give nearly the same curvature, in a fraction of the time and memory.
+        rough = self._likelihood(surface, replace(_FINAL, cells=13), floor)
+        curvature = rough.curvature(rough(surface))
+        likelihood = self._likelihood(surface, _FINAL, floor)
+        surface = climb(likelihood, surface, 20, 0.1, curvature=curvature).surface
+        fit = self._placed(surface, self.bursts)
+        if fit.noise.max() < _LEAST_NOISE / 2:
+            # With so little noise least squares is unbiased, and recovers what the floor blurred.
+            fit = polish(fit, 3, 1.0, damping=1e-3).rebalanced()
+        if residual_fault(fit):
+            return None
+        upright = oriented(fit, self.base) if self.base.symmetric(1) else fit
+
+        def standard_error(x: Array) -> Array:
+            points = self.square.from_states(x if upright is fit else self.base.mirrored(x))
+            return surface.standard_error(points, curvature[0])
+
+        return Anchored(upright, standard_error)
+
+    def _population(self, model: Surface, stages: tuple[_Stage, _Stage]) -> Population:
+        coarse, fine = (self._likelihood(model, stage) for stage in stages)
+        return Population(coarse, fine, model, self.rng)
+
+    def _likelihood(self, surface: Surface, stage: _Stage, floor: float = 0) -> Likelihood:
+        along, across = (
+            self.square.cells(axis, 3 + int(stage.cells / length))
+            for axis, length in enumerate(surface.basis.scales[:2].clip(0.2, 0.45))
+        )
+        floor = floor or self._floor(surface, stage)
+        rows = Components.of(
+            self.bursts[: stage.rows], self.tame, surface.noise, floor, stage.blur, self.rng
+        )
+        # A stretched map is smoother, and only sharp edges resist the prior's full pull on that.
+        loose = rows.sharp and not self.base.flat
+        return Likelihood(rows, (along, across), 0.1 if loose else 1.0)
+
+    def _floor(self, surface: Surface, stage: _Stage) -> float:
+        """The least noise under which the cells are as good as flat. Bent ones bias the warp."""
+        floor = _LEAST_NOISE
+        for _ in range(3 if stage.most_bend < np.inf else 0):
+            bend = self._likelihood(surface, replace(stage, rows=2), floor)(surface).bend
+            if bend < 1.1 * stage.most_bend:
+                break
+            floor = max(floor, surface.noise.min()) * (bend / stage.most_bend) ** 1.15
+        return floor
+
+    def _placed(self, surface: Surface, bursts: Array) -> Fit:
+        """The surface as a sheet in the base's coordinates, with these rows on it."""
+        square, shifts = self.square, surface.shifts * self.square.widths[0]
+        box = support_box(square.to_states(grid_of([np.linspace(0, 1, 9)] * 2)), self.base)
+        sizes = 6 + 4 * np.array([1 + surface.shifts.max(), 1]) / surface.basis.scales[:2]
+        axes = axes_over(box, shifts, sizes, False)
+        spline = Spline.through(lambda x: surface(square.from_states(x)), axes)
+        sheet = Sheet(spline, shifts, surface.noise, box)
+        log_prior = None if self.base.flat else self.base.log_prob
+        return Fit(sheet, bursts, *sheet.locate(bursts, log_prior=log_prior))
+
+
+def _flaw(surface: Surface, likelihood: Likelihood) -> float:
+    """By how many standard deviations the rows ask for finer detail (Rao's score test).
+
+    A piece that is joined wrongly strains against its neighbours, however small it is.
+    """
+    basis = Basis.over(
+        surface.shifts, surface.basis.scales * [0.6, 0.6, 1], 5 * surface.basis.size // 2
+    )
+    gains, freedoms = [], []
+    for at in map(likelihood, (surface, surface.in_basis(basis, 1e-5))):
+        gradient, covariance = likelihood.gradient(at), np.linalg.inv(likelihood.curvature(at)[0])
+        gains.append(gradient @ covariance @ gradient)
+        freedoms.append(len(covariance) - likelihood.stiffness * np.trace(covariance))
+    freedom = max(freedoms[1] - freedoms[0], 10)
+    return float((gains[1] - gains[0] - freedom) / np.sqrt(2 * freedom))
