@@ -83,7 +83,7 @@ def solve_random(dim, seed):
     return run
 
 
-def random_maps(dim, limit, first=3000, last=3100):
+def random_maps(dim, limit, first=5000, last=5100):
     """Half have uneven shifts. One process runs on each core."""
     with ProcessPoolExecutor() as workers:
         runs = list(workers.map(partial(solve_random, dim), range(int(first), int(last))))

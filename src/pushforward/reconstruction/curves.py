@@ -8,6 +8,7 @@ from scipy.sparse.csgraph import dijkstra, minimum_spanning_tree
 from scipy.spatial.distance import cdist
 
 from pushforward.arrays import Array, rank_levels
+from pushforward.manifold.neighbours import farthest_points
 from pushforward.reconstruction.base import Marginal
 
 _LANDMARK_COUNTS = (4, 6, 9, 13, 19, 28, 42, 63, 95, 140, 210, 320, 480)
@@ -67,14 +68,10 @@ def trace_curve(points: Array) -> list[Polyline]:
 
 def _landmarks(points: Array) -> Iterator[Array]:
     """k-means from farthest-point seeds, which reach the fast stretches where rows are few."""
-    seeds, gaps = [0], np.full(len(points), np.inf)
     for count in _LANDMARK_COUNTS:
         if count > len(points) / 2:
             return
-        while len(seeds) < count:
-            gaps = np.minimum(gaps, cdist(points[seeds[-1:]], points, "sqeuclidean")[0])
-            seeds.append(int(gaps.argmax()))
-        centres = points[seeds]
+        centres = points[farthest_points(points, count, count)[0]]
         for _ in range(3):
             owners = (points @ centres.T - np.sum(centres**2, axis=1) / 2).argmax(axis=1)
             sizes = np.bincount(owners)

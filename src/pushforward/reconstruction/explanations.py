@@ -109,6 +109,11 @@ def refusal(attempts: Sequence[Attempt], seen: int, asked: int | None, bursts: A
             f"space and cannot be unfolded. Record more readings per object: {2 * needed + 1} "
             "values are enough. If the state is simpler than that, reduce the noise."
         )
+    if any(attempt.undecided for attempt in attempts):
+        return (
+            "Layers of the delay surface lie within the noise of each other, and these rows fit "
+            "several maps. Record more objects, or more readings over a longer stretch."
+        )
     if asked and asked != seen:
         usable = seen < min(size, 4)
         return (
@@ -143,6 +148,6 @@ def _why_rejected(rejected: Sequence[tuple[Fault, Fit]], shape: str) -> str:
     best = f" (the best misses by {min(misses):.1%} of the spread)" if misses else ""
     return (
         f"No fit brings all rows down to the noise{best}. The delay {shape} probably crosses "
-        "itself, is in separate pieces, or is lost in the noise. Record more readings per object, "
-        "over a longer stretch, or fit each piece alone."
+        "itself, is in separate pieces, or is lost in the noise. Record more objects, or more "
+        "readings over a longer stretch, or fit each piece alone."
     )

@@ -22,6 +22,8 @@ from pushforward.reconstruction.verdict import Fault
 
 MOST_DIMENSIONS = 3
 _PREVIEW_ROWS = 5000
+# Fewer rows cannot tell a solid from the close layers of a surface.
+_SOLID_ROWS = 3000
 
 
 def reconstruct(
@@ -119,6 +121,8 @@ def _plausible_dims(points: Array, seen: int, asked: int | None) -> list[int]:
 def _classic(attempt: Attempt, chart: str, insist: bool) -> Anchored | None:
     """The classic route. As a fallback it must not cover up a tied fit that merely failed."""
     if any(fault is Fault.CROSSING for fault, _ in attempt.rejected):
+        return None
+    if not insist and attempt.dim == 3 and len(attempt.bursts) < _SOLID_ROWS:
         return None
     found = attempt.classic(chart)
     return found if found and (insist or attempt.rules_out_shift(found.fit)) else None

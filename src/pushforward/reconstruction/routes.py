@@ -95,6 +95,11 @@ class Attempt:
         """The rest of the search for a surface whose layers overlap, which is the last resort."""
         return None if self._clearly_unshifted else next(filter(None, self._searches), None)
 
+    @property
+    def undecided(self) -> bool:
+        """Whether the search found a surface, but the rows are too few to single it out."""
+        return bool(self._fitter and self._fitter.undecided)
+
     @cached_property
     def _searches(self) -> Iterator[Anchored | None]:
         return self._fitter.searches() if self._fitter and self.expected else iter(())
@@ -179,6 +184,8 @@ class Attempt:
 
         Only then is the classic route's answer the best that the data allows.
         """
+        if self.undecided:
+            return False
         if self.dim > 1:
             # Starts fail only where layers touch. The classic chart or a tied fit can show none do.
             # A chart that merges two layers looks whole, but misses by more than a tied fit.

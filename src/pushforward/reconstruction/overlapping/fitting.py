@@ -48,7 +48,9 @@ _FINAL = _Stage(0, 30_000, 23, most_bend=0.2)
 # Each population has its own kernel length, and as many modes as that needs.
 _POPULATIONS = ((0.31, 60), (0.25, 80), (0.33, 56), (0.25, 80))
 _FOUNDERS, _GENERATION, _MOST_GENERATIONS, _PATIENCE = 12, 15, 10, 4
-_MOST_MENDINGS, _MOST_FLAW = 2, 8
+# With fewer rows, or a wider error bar in spreads, wrong surfaces pass every check as well.
+_LEAST_ROWS, _MOST_UNCERTAINTY = 1000, 0.045
+_MOST_MENDINGS = 2
 _MOST_MODES, _AMPLITUDE = 160, 2.0
 # As a fraction of the spread. No affordable cells resolve less, so quieter rows are given as much.
 _LEAST_NOISE = 0.008
@@ -56,12 +58,18 @@ _LEAST_NOISE = 0.008
 
 @dataclass
 class SurfaceFitter:
-    """Fits standardised, shuffled bursts."""
+    """Fits standardised, shuffled bursts.
+
+    Attributes:
+        failed: Surfaces that the search need not sharpen again.
+        undecided: Whether a surface passed every check, on rows too few or noisy for that to count.
+    """
 
     bursts: Array
     base: Base
     rng: np.random.Generator
     failed: list[Surface] = field(default_factory=list)
+    undecided: bool = False
 
     @cached_property
     def square(self) -> Square:
@@ -90,7 +98,9 @@ class SurfaceFitter:
         return self._mended(surface, _SHARPENING[1:], _MOST_MENDINGS if doubtful else 0)
 
     def searches(self) -> Iterator[Anchored | None]:
-        """The outcome of each population in turn."""
+        """The outcome of each population in turn, while the rows can tell right from wrong."""
+        if len(self.bursts) < _LEAST_ROWS:
+            return
         noise = find_patches(self.tame, 2)[1]
         # Under the prior, readings one kernel length apart differ by about one spread.
         shifts = 0.8 * rms(self.tame[:, -1] - self.tame[:, 0]) * guess_shifts(self.tame)
@@ -98,7 +108,11 @@ class SurfaceFitter:
             announce(f"Searching among overlapping surfaces (round {number + 1})")
             basis = Basis.over(1.4 * length * shifts, np.array([length, length, _AMPLITUDE]), modes)
             blank = Surface(basis, np.zeros((len(noise), basis.size)), length * shifts, noise)
-            yield self._evolved(self._population(blank, _SEARCHING))
+            found = self._evolved(self._population(blank, _SEARCHING))
+            if found and rms(found.standard_error(found.fit.states[:500])) > _MOST_UNCERTAINTY:
+                self.undecided = True
+                return
+            yield found
 
     def _evolved(self, population: Population) -> Anchored | None:
         population.found(_FOUNDERS)
@@ -120,7 +134,8 @@ class SurfaceFitter:
         if not (surface := self._sharpened(start, stages)):
             return None
         flaw = _flaw(surface, self._likelihood(surface, _SHARPENING[-1]))
-        if flaw < _MOST_FLAW:
+        # The more rows, the more of the cells' own roughness they see.
+        if flaw < np.interp(len(self.bursts), [0, _SHARPENING[-1].rows], [4, 8]):
             return self._finished(surface)
         if not tries:
             return None
