@@ -125,6 +125,7 @@ def test_any_series_gives_a_finite_forecast_or_a_message(values):
         ([WAVE, np.c_[WAVE, WAVE]], "2 channels"),
         (pd.DataFrame({"t": np.r_[0:40, 39:69], "y": WAVE}), "rows 39 and 40 have the same time"),
         (pd.DataFrame({"t": np.cumsum(1.1 + WAVE), "y": WAVE}), "uneven time steps"),
+        (pd.DataFrame({"date": ["2020-01-01", "2020-01-02"], "y": [1, 2]}), "too short"),
         (pd.DataFrame({"y": WAVE, "site": ["n", "s"] * 35}), "column 'site'.*not a number"),
         (pd.DataFrame({"date": [f"01/{k:02}/2020" for k in range(1, 13)], "y": 1}), "month first"),
     ],

@@ -125,4 +125,4 @@ def looks_like_dates(column: pd.Series) -> bool:
         return False
     sample = column.dropna().iloc[:50].astype(str)
     dated = sample.map(lambda text: bool(_DATE.search(text))).mean() > 0.5
-    return bool(dated and column.nunique() > 4)
+    return bool(dated and column.nunique() >= min(5, len(column)))
