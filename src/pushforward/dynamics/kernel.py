@@ -37,8 +37,11 @@ def kernel_ridge(
     points: Array, targets: Array, landmarks: Array, width: float, ridges: Sequence[float]
 ) -> list[KernelSum]:
     """One fit for each ridge. They share the normal equations, which take most of the time."""
-    features = np.concatenate([*_kernels(points, landmarks, width)], dtype=float)
-    gram, moments = features.T @ features, features.T @ targets
+    gram, moments = np.zeros((len(landmarks),) * 2), np.zeros((len(landmarks), targets.shape[1]))
+    for rows in batches(len(points), 2048):
+        features = np.concatenate([*_kernels(points[rows], landmarks, width)], dtype=float)
+        gram += features.T @ features
+        moments += features.T @ targets[rows]
     roughness = np.concatenate([*_kernels(landmarks, landmarks, width)], dtype=float)
     # This outweighs the rounding of single precision, which could make a roughness negative.
     roughness += 1e-4 * np.eye(len(landmarks))

@@ -50,8 +50,8 @@ def select_committee(
     rng: np.random.Generator,
 ) -> Draft | None:
     """Train on the `kept` rows; None if nothing beats the `baseline` errors in the trial."""
-    # Kernels are slow to run, and their many settings are told apart by short forecasts.
     judge = partial(_judged, trial, baseline)
+    # Kernels are slow to run, and their many settings are told apart by short forecasts.
     quickly = partial(_judged, trial.shortened(_BRIEF_STRIDES * series.stride), baseline)
     series = replace(series, values=rng.normal(series.values, _JITTER).astype(np.float32))
     announce("Choosing the delays")
