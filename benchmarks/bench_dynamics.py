@@ -80,17 +80,24 @@ def judge_rest(name, y, known, steps):
     return judge(name, y[:known], y, origins, steps)
 
 
-def laser(seed=0):
+def laser(seed=0, known=8000, spacing=40):
     y = pd.read_csv(LASER)["intensity"].to_numpy(float)
-    return judge(f"laser, seed {seed}", y[:8000], y, range(8000, 9961, 40), 20, seed)
+    origins = range(known, known + 1961, spacing)
+    return judge(f"laser, seed {seed}", y[:known], y, origins, 20, seed)
+
+
+def pendulum(seed=0, segment=2):
+    table = pd.read_csv(REAL_DATA / "pendulum" / "single_pendulum.csv")
+    theta = [part.to_numpy() for _, part in table.groupby("segment")["theta"]]
+    name, held = f"pendulum, segment {segment}, seed {seed}", theta.pop(segment)
+    return judge(name, theta, held, range(4500, 7167, 100), 2000, seed)
 
 
 def targets():
     yield judge_rest("Lorenz x, dt = 0.02", series.lorenz(20_000).states[:, 0], 10_000, 166)
     if REAL_DATA.is_dir():
-        table = pd.read_csv(REAL_DATA / "pendulum" / "single_pendulum.csv")
-        theta = [part.to_numpy() for _, part in table.groupby("segment")["theta"]]
-        yield judge("pendulum", [*theta[:2], theta[3]], theta[2], range(4500, 7167, 100), 2000)
+        yield from map(pendulum, range(3))
+        yield from (pendulum(segment=segment) for segment in (0, 1, 3))
         yield from map(laser, range(3))
 
 
@@ -122,10 +129,12 @@ def peers():
     field, seconds = timed(pf.fit_vector_field, problem.states, problem.successors, problem.dt)
     rows = [("arc", "pushforward", problem.error(field), seconds["wall s"])]
     cases = [("arc", "published network, 30 s of training", ["network"])]
-    if REAL_DATA.is_dir():
-        ours = laser()
-        rows.append(("laser", "pushforward", ours["error"], ours["wall s"]))
-        cases.append(("laser", "kernel ridge, best of six on the test", ["ridge", LASER]))
+    # A few collapses decide the standard task, so other stretches and origins stand beside it.
+    for known, spacing in [(8000, 40), (8000, 4), (6000, 4), (4000, 4)] * REAL_DATA.is_dir():
+        task, ours = f"laser after {known:,}, every {spacing}th origin", laser(0, known, spacing)
+        rows.append((task, "pushforward", ours["error"], ours["wall s"]))
+        arguments = ["ridge", LASER, str(known), str(spacing)]
+        cases.append((task, "kernel ridge, best of six on the test", arguments))
     for task, tool, arguments in cases:
         peer = measure([sys.executable, HERE / "peers" / "dynamics_peers.py", *arguments])
         rows.append((task, tool, peer["error"], peer["seconds"]))

@@ -45,14 +45,14 @@ def network(budget=30.0):
     return min(errors), time.perf_counter() - began
 
 
-def ridge(path):
+def ridge(path, known, spacing):
     from sklearn.kernel_ridge import KernelRidge
 
-    y = np.loadtxt(path, skiprows=1)
+    y, known = np.loadtxt(path, skiprows=1), int(known)
     y, errors, began = (y - y.mean()) / y.std(), [], time.perf_counter()
-    origins = np.arange(8000, 9961, 40)[:, None]
+    origins = np.arange(known, known + 1961, int(spacing))[:, None]
     for lags, width in product((16, 32), (0.5, 1.5, 4.0)):
-        rows = np.lib.stride_tricks.sliding_window_view(y[:8000], lags + 1)
+        rows = np.lib.stride_tricks.sliding_window_view(y[:known], lags + 1)
         model = KernelRidge(1e-3, kernel="rbf", gamma=width / lags).fit(rows[:, :-1], rows[:, -1])
         paths = y[origins + np.arange(-lags, 0)]
         for _ in range(20):
