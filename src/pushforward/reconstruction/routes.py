@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.special import ndtri
@@ -20,7 +21,6 @@ from pushforward.reconstruction.anchoring import (
 )
 from pushforward.reconstruction.base import Base
 from pushforward.reconstruction.curves import Polyline, start_from_arcs, trace_curve
-from pushforward.reconstruction.overlapping.fitting import SurfaceFitter
 from pushforward.reconstruction.readings import crowded
 from pushforward.reconstruction.sheet import Sheet
 from pushforward.reconstruction.splines import Spline
@@ -31,20 +31,26 @@ from pushforward.reconstruction.verdict import (
     crosses_itself,
     doubles_back,
     residual_fault,
+    stranded_share,
     torn_share,
 )
+
+if TYPE_CHECKING:
+    from pushforward.reconstruction.overlapping.fitting import SurfaceFitter
 
 _START_ROWS = {1: 2500, 2: 3200, 3: 5500}
 _CHART_ROWS = 10_000
 _CURVE_STARTS = 4
 _SPREADING_TRIES = {1: 4, 2: 10, 3: 3}
-# Starts are abandoned after this many fits that reach the noise but not the base.
-_MOST_MISMATCHES = 4
+# Starts are abandoned after this many fits that reach the noise and are not accepted.
+_MOST_CONVERGED = 4
 _CLEAR_DEPARTURE = 3
 _DOUBTFUL_OVERLAP = 0.02
 # Integrating over the states is slow with more than these, and then layers seldom overlap.
 _MOST_CHANNELS, _MOST_VALUES = 3, 128
-_FEW_SPLINES, _HARMLESS_RANK_NOISE = 24, 0.02
+_HARMLESS_RANK_NOISE, _HARMLESS_STRANDED = 0.02, 0.0005
+# Fewer splines restrain a warp better than the smoothness prior, and more are too rough for it.
+_SMOOTH_SPLINES = 24, 240
 _MOST_TORN = 0.045
 
 
@@ -74,22 +80,26 @@ class Attempt:
 
     def tied(self) -> Anchored | None:
         """Try each start in turn, until one converges to a fit that held-out rows accept."""
-        mismatches = 0
+        converged, frayed = 0, []
         for number, fit in enumerate(self._converged_fits()):
-            if fit and (anchored := self._anchored(fit)):
-                fit, splines = anchored.fit, int(np.prod(fit.sizes))
-                if self.dim == 1 and crosses_itself(fit, max(fit.noise.min() / 2, 0.001)):
-                    self.rejected = [(Fault.CROSSING, fit)]
+            if fit and (found := self._anchored(fit)):
+                if self.dim == 1 and crosses_itself(found.fit, max(fit.noise.min() / 2, 0.001)):
+                    self.rejected = [(Fault.CROSSING, found.fit)]
                     return None
-                if found := self._confirmed(anchored, splines) if self.dim == 2 else anchored:
+                if self.dim != 2:
                     return found
-            mismatches += fit is not None
+                if found := self._confirmed(found, int(np.prod(fit.sizes))):
+                    if stranded_share(found.fit) < _HARMLESS_STRANDED:
+                        return found
+                    # A strip may have been lost at the rim, which another start can do better.
+                    frayed.append(found)
+            converged += fit is not None
             promising = number == 0 and self.coverage > 0.5 and not self._clearly_unshifted
-            if promising and (found := next(self._searches, None)):
+            if promising and not frayed and (found := next(self._searches, None)):
                 return found
-            if mismatches == _MOST_MISMATCHES:
+            if converged == _MOST_CONVERGED:
                 break
-        return None
+        return min(frayed, key=lambda one: stranded_share(one.fit), default=None)
 
     def searched(self) -> Anchored | None:
         """The rest of the search for a surface whose layers overlap, which is the last resort."""
@@ -109,24 +119,21 @@ class Attempt:
         return self.unambiguous and self.least_departure > _CLEAR_DEPARTURE
 
     @cached_property
-    def _fitter(self) -> SurfaceFitter | None:
+    def _fitter(self) -> "SurfaceFitter | None":
         _, delays, channels = self.bursts.shape
         if self.dim != 2 or channels > _MOST_CHANNELS or delays * channels > _MOST_VALUES:
             return None
+        from pushforward.reconstruction.overlapping.fitting import SurfaceFitter
+
         return SurfaceFitter(self.bursts, self.base, self.rng)
 
     def _confirmed(self, surface: Anchored, splines: int) -> Anchored | None:
         """Where many rows fit two layers, every check can pass and least squares still be off."""
         doubtful = surface.overlap > _DOUBTFUL_OVERLAP
-        # The smoothness prior needs sharp edges, and a handful of splines restrains a warp better.
-        improvable = (
-            self.base.flat
-            and splines > _FEW_SPLINES
-            and (
-                surface.overlap > HARMLESS_OVERLAP
-                or _rank_noise(surface.fit, self.base) > _HARMLESS_RANK_NOISE
-            )
+        noisy = (
+            surface.overlap > HARMLESS_OVERLAP or _rank_noise(surface.fit) > _HARMLESS_RANK_NOISE
         )
+        improvable = noisy and self.base.flat and _SMOOTH_SPLINES[0] < splines < _SMOOTH_SPLINES[1]
         fitter = self._fitter if doubtful or improvable else None
         if fitter and (found := fitter.refined(surface.fit, doubtful)):
             return found
@@ -284,13 +291,10 @@ def _typical_miss(fit: Fit) -> float:
     return float(np.sqrt(np.median(fit.costs)) * fit.sheet.noise.mean())
 
 
-def _rank_noise(fit: Fit, base: Base) -> float:
+def _rank_noise(fit: Fit) -> float:
     """The RMS error, in spreads, that ranks across the motion leave in the worst channel."""
-    some = fit.head(1000)
-    slopes = fit.sheet.spline.along(some.states, np.zeros(1))[1][:, 0, :, 1]
-    return float(
-        0.4 * base.marginals[1].width * rms(slopes, axis=0).max() / np.sqrt(len(fit.bursts))
-    )
+    slopes = fit.sheet.spline.along(fit.states[:1000], np.zeros(1))[1][:, 0, :, 1]
+    return float(0.4 * fit.sheet.widths[1] * rms(slopes, axis=0).max() / np.sqrt(len(fit.bursts)))
 
 
 def _rank_error(fit: Fit, base: Base, channels: int, x: Array) -> Array:

@@ -42,7 +42,10 @@ def residual_fault(fit: Fit, lenient: bool = False) -> Fault | None:
     share = structure(fit)
     if share > _MOST_STRUCTURE * slack**0.5 and fit.noise.max() * np.sqrt(share) > harmless:
         return Fault.MISFIT
-    if 1 - fit.tame.mean() > MOST_WILD * slack or _attached_wild_share(fit) > 0.004 * slack**2:
+    if (
+        1 - fit.tame.mean() > MOST_WILD * slack
+        or stranded_share(fit.head(JUDGED_ROWS)) > 0.004 * slack**2
+    ):
         return Fault.MISSED_ROWS
     return None
 
@@ -70,14 +73,15 @@ def structure(fit: Fit) -> float:
     return float(max(products.sum() / bounds.sum(), np.sqrt(max(aligned - doubt, 0))))
 
 
-def _attached_wild_share(fit: Fit) -> float:
+def stranded_share(fit: Fit) -> float:
     """The share of rows that are wild, yet close to the sheet and as crowded as tame ones."""
-    costs = fit.costs[:JUDGED_ROWS]
+    fit = fit.head(4 * JUDGED_ROWS)
+    costs = fit.costs
     suspects = (costs > fit.wild_cost) & (costs < 400 * fit.wild_cost)
     if suspects.sum() < 5:
         return 0.0
-    points = fit.sheet.flatten(fit.bursts[:JUDGED_ROWS])
-    usual = np.quantile(KDTree(points).query(points[:500], 4)[0][:, -1], 0.9)
+    points = fit.sheet.flatten(fit.bursts)
+    usual = np.quantile(KDTree(points[:JUDGED_ROWS]).query(points[:500], 4)[0][:, -1], 0.9)
     company = KDTree(points[suspects]).query(points[suspects], 4)[0][:, -1]
     return float(np.sum((company < 1.5 * usual) & (company > 0)) / len(costs))
 
