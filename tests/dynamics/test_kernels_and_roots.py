@@ -6,6 +6,7 @@ from hypothesis.extra.numpy import arrays
 
 from pushforward.dynamics.kernel import kernel_ridge, place_landmarks
 from pushforward.dynamics.roots import choose_root, root, unroot
+from pushforward.dynamics.series import Series
 
 NOISE = np.random.default_rng(0).normal(size=600)
 WAVE = np.sin(0.7 * np.arange(600)) + 0.01 * NOISE
@@ -51,3 +52,11 @@ def test_a_root_can_be_undone(value, power, knee):
 )
 def test_only_predictable_spikes_above_zero_get_a_root(y, power):
     assert choose_root([y])[0] == power
+
+
+def test_resampling_reads_a_wave_between_its_readings():
+    times = [np.arange(100.0), np.arange(200.0, 260), np.arange(300.0, 305)]
+    series = Series.of([np.sin(0.9 * piece)[:, None] for piece in times]).resampled(4)
+    expected = [piece[10:-10] + offset / 4 for offset in range(4) for piece in times]
+    assert series.values[:, 0] == pytest.approx(np.sin(0.9 * np.concatenate(expected)), abs=0.005)
+    assert np.count_nonzero(series.before == 0) == 8

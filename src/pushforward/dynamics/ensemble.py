@@ -10,11 +10,12 @@ from pushforward.arrays import Array, random_rows, rms
 from pushforward.dynamics.network import Network, width_for
 from pushforward.dynamics.predictors import NeuralPredictor
 from pushforward.dynamics.rollout import ForecastErrors, roll_out
-from pushforward.dynamics.series import thinned
+from pushforward.dynamics.series import Series, thinned
 from pushforward.dynamics.training import MOST_SECOND_ORDER_PARAMETERS, descend, polish
 from pushforward.dynamics.windows import Window
 
 _PARAMETERS, _MOST_ROWS, _ROUNDS, _MOST_STEPS = 600, 10_000, 8, 16
+_PHASES, _SHIFTED, _TOLERATED_RISE = 4, 8, 2.0
 # Real systems drift, so at last the end of one long record counts e³ times as much as its start.
 _RECENCY = 3.0
 
@@ -69,12 +70,35 @@ class Ensemble:
         return replace(self, members=self.members + trained.members)
 
     def completed(self, continuous: bool, rng: np.random.Generator) -> "Ensemble":
-        """Trained on with the held-out rows too."""
+        """Trained on with the held-out rows too, with more members from between the readings."""
         series = self.window.series
-        emphasis = np.exp(np.linspace(0, continuous * _RECENCY / 2, len(series.values)))
-        emphasis = (emphasis / rms(emphasis)).astype(np.float32)
-        whole = replace(self, window=replace(self.window, kept=None), emphasis=emphasis)
-        return whole._trained(1.0, rng)
+        whole = self._on(series, _recency(len(series.values), continuous))._trained(1.0, rng)
+        if not (shifted := self._shifted()):
+            return whole
+        more = self._on(
+            shifted, np.tile(_recency(len(shifted.values) // _PHASES, continuous), _PHASES)
+        )
+        return replace(whole, members=whole.members + more.started(_SHIFTED, 1.0, rng).members)
+
+    def _on(self, series: Series, emphasis: Array | None = None) -> "Ensemble":
+        window = replace(self.window, series=series, kept=None)
+        return replace(self, window=window, emphasis=emphasis)
+
+    def _shifted(self) -> Series | None:
+        """The series at offsets between its readings, if those obey the same rule.
+
+        A flow could have been read at any offset, so each of its rare events stands for several.
+        The values of a map, or of an aliased flow, mean nothing in between.
+        """
+        series = self.window.series
+        fits = series.piece_length > 4 * (self.frame.lags + 20) and len(series.values) < _MOST_ROWS
+        if self.steps > 1 or series.stride > 1 or not fits:
+            return None
+        shifted = series.resampled(_PHASES)
+        real, between = (
+            rms(self._on(one)._errors(1) / self.frame.scale) for one in (series, shifted)
+        )
+        return shifted if between < _TOLERATED_RISE * real else None
 
     def _trained(self, effort: float, rng: np.random.Generator) -> "Ensemble":
         residuals = self._residuals()
@@ -110,3 +134,8 @@ class Ensemble:
         windows = self.window.series.windows(origins, lags, steps)
         path, _ = roll_out(self.frame, self.members[0], windows)
         return rms(path - windows, axis=0)[lags:] + 1e-9
+
+
+def _recency(rows: int, continuous: bool) -> Array:
+    emphasis = np.exp(np.linspace(0, continuous * _RECENCY / 2, rows))
+    return (emphasis / rms(emphasis)).astype(np.float32)

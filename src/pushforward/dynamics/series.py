@@ -41,6 +41,15 @@ class Series:
         """The length of the piece that a typical reading lies in, in strides."""
         return int(np.median(self.before + self.after)) // self.stride
 
+    def resampled(self, phases: int) -> "Series":
+        """The pieces at each of so many offsets within a step, by band-limited interpolation."""
+        from scipy.signal import resample_poly
+
+        pieces = np.split(self.values, np.flatnonzero(self.before == 0)[1:])
+        fine = [resample_poly(piece, phases, 1, window=("kaiser", 6.0)) for piece in pieces]
+        # The filter reaches ten readings past each end.
+        return Series.of([one[phase::phases][10:-10] for phase in range(phases) for one in fine])
+
     def averaged(self, stride: int) -> "Series":
         if stride == 1:
             return self
