@@ -91,6 +91,7 @@ def test_short_bursts_give_the_true_surface(short_bursts):
     assert problem.error(found) < 0.05
     assert found.shifts == pytest.approx(problem.shifts, abs=0.003)
     assert found.noise == pytest.approx(0.01 * problem.truth(problem.states).std(), rel=0.1)
+    assert any("overlap" in note for note in found.diagnostics["notes"])
     assert found.wild[:50].mean() > 0.95
     assert found.wild[50:].mean() < 0.003
 

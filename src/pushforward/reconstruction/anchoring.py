@@ -42,11 +42,11 @@ def anchor(fit: Fit, base: Base, rng: np.random.Generator) -> Anchored:
     for axis in range(1, fit.sheet.dim):
         fit = oriented(fit, base, axis)
     gauge = _gauge_of(fit, base)
-    overlap = _overlap(fit, gauge, rng) if fit.sheet.dim > 1 else 0.0
+    overlap = overlap_of(fit, gauge.log_density, rng) if fit.sheet.dim > 1 else 0.0
     shared = overlap > HARMLESS_OVERLAP
     if shared:
         for _ in range(3):
-            fit = polish(_reshared(fit, gauge, rng), 1, 0.0, 1e-3, stiffness=1.0)
+            fit = polish(_reshared(fit, gauge.log_density, rng), 1, 0.0, 1e-3, stiffness=1.0)
             gauge = _gauge_of(fit, base)
     errors = fit.state_errors()[fit.tame]
     states = gauge(fit.states)
@@ -70,22 +70,20 @@ def _gauge_of(fit: Fit, base: Base) -> Gauge:
     return best_gauge(fit.states[fit.tame], fit.state_errors()[fit.tame], fit.sheet.shifts, base)
 
 
-def _reshared(fit: Fit, gauge: Gauge, rng: np.random.Generator) -> Fit:
+def _reshared(fit: Fit, log_prior: Callable[[Array], Array], rng: np.random.Generator) -> Fit:
     """Rows that two layers explain alike go to each in proportion, or they would skew the match."""
     sheet = replace(fit.sheet, noise=np.maximum(fit.noise, 0.003))
-    states, costs = fit.sheet.settle(
-        sheet.draw_layers(fit.bursts, gauge.log_density, rng), fit.bursts, 3
-    )
+    states, costs = fit.sheet.settle(sheet.draw_layers(fit.bursts, log_prior, rng), fit.bursts, 3)
     # The coarse search can miss a row's layer altogether.
     missed = costs > fit.costs + 20 * fit.variance
     states[missed], costs[missed] = fit.states[missed], fit.costs[missed]
     return replace(fit, states=states, costs=costs)
 
 
-def _overlap(fit: Fit, gauge: Gauge, rng: np.random.Generator) -> float:
+def overlap_of(fit: Fit, log_prior: Callable[[Array], Array], rng: np.random.Generator) -> float:
     """The share of the rows that might as well lie on another layer."""
     some = fit.head(3000)
-    moves = np.abs(_reshared(some, gauge, rng).states - some.states) / fit.sheet.widths
+    moves = np.abs(_reshared(some, log_prior, rng).states - some.states) / fit.sheet.widths
     return float(np.mean(moves.max(axis=1) > 0.15))
 
 
@@ -110,7 +108,7 @@ def _repeated(
     sheet, count = fit.sheet, min(max(len(fit.bursts), 5000), _ECHO_ROWS)
     bursts = sheet(gauge.inverse(gauge.base.even_states(count, rng)))
     again = Fit.located(sheet, bursts + fit.noise * rng.standard_normal(bursts.shape))
-    again = polish(_reshared(again, gauge, rng) if shared else again, 3, 1.0, 1e-6)
+    again = polish(_reshared(again, gauge.log_density, rng) if shared else again, 3, 1.0, 1e-6)
     if sheet.periodic:
         return again.sheet, gauge
     return again.sheet, refit_gauge(

@@ -17,7 +17,7 @@ _LISTED_ROWS = 1000
 
 
 def describe(
-    result: Reconstruction, attempt: Attempt, method: str, rounding: Array
+    result: Reconstruction, attempt: Attempt, method: str, rounding: Array, overlap: float
 ) -> dict[str, Any]:
     wild = np.flatnonzero(np.asarray(result.wild))
     tied = len(result.sheet.shifts) > 1
@@ -40,10 +40,12 @@ def describe(
         if len(result.channels) == 1:
             summary["density_diverges_at"] = result.folds.values[:, 0].tolist()
             summary["density_jumps_at"] = result.folds.jump_values[:, 0].tolist()
-    return summary | {"notes": list(_notes(result, attempt, method, len(wild)))}
+    return summary | {"notes": list(_notes(result, attempt, method, len(wild), overlap))}
 
 
-def _notes(result: Reconstruction, attempt: Attempt, method: str, wild: int) -> Iterator[str]:
+def _notes(
+    result: Reconstruction, attempt: Attempt, method: str, wild: int, overlap: float
+) -> Iterator[str]:
     tied = len(result.sheet.shifts) > 1
     uniform = all(marginal is UNIFORM for marginal in result.base.marginals)
     law = "be uniform on the unit box" if uniform else "follow the given base"
@@ -59,6 +61,11 @@ def _notes(result: Reconstruction, attempt: Attempt, method: str, wild: int) -> 
         yield "The curve is closed. Only the base can single out an origin for x."
     if result.dim > 1:
         yield from _undetermined(attempt, tied)
+    if overlap >= 0.01:
+        yield (
+            f"Layers of the delay surface overlap: about {overlap:.0%} of the rows may belong to "
+            "another state than the one given. T is determined by all rows together."
+        )
     if wild:
         yield f"{wild:,} of the rows lie too far from the model to be noise, and were set aside."
 
@@ -71,6 +78,8 @@ def _undetermined(attempt: Attempt, tied: bool) -> Iterator[str]:
         )
         return
     yield "The direction of each axis across the motion is undetermined: T may be mirrored."
+    if attempt.base.has_tails:
+        yield "In the outer few percent of the base, T can be off by more than the band shows."
     if attempt.dim == 3 and steady_channel(attempt.bursts) is not None:
         yield "x2 follows the channel that is steady along the motion, and x1 is what remains."
     elif attempt.dim == 3:

@@ -161,5 +161,7 @@ def _result(found: Anchored, readings: Readings, attempt: Attempt, method: str) 
     return replace(
         result,
         states=states,
-        diagnostics=explanations.describe(result, attempt, method, readings.rounding),
+        diagnostics=explanations.describe(
+            result, attempt, method, readings.rounding, found.overlap
+        ),
     )

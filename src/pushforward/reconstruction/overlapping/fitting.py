@@ -8,7 +8,7 @@ import numpy as np
 
 from pushforward.arrays import Array, rms
 from pushforward.progress import announce
-from pushforward.reconstruction.anchoring import Anchored, oriented, support_box
+from pushforward.reconstruction.anchoring import Anchored, oriented, overlap_of, support_box
 from pushforward.reconstruction.base import Base
 from pushforward.reconstruction.growth import axes_over
 from pushforward.reconstruction.overlapping.ascent import climb
@@ -176,7 +176,10 @@ class SurfaceFitter:
             points = self.square.from_states(x if upright is fit else self.base.mirrored(x))
             return surface.standard_error(points, curvature[0])
 
-        return Anchored(upright, standard_error)
+        def log_prior(x: Array) -> Array:
+            return self.base.log_prob(np.clip(x, *upright.sheet.box.T))
+
+        return Anchored(upright, standard_error, overlap_of(upright, log_prior, self.rng))
 
     def _population(self, model: Surface, stages: tuple[_Stage, _Stage]) -> Population:
         coarse, fine = (self._likelihood(model, stage) for stage in stages)
