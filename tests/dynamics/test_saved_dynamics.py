@@ -20,3 +20,12 @@ def test_field_of_a_decay():
     field = pf.load(FORMAT_1 / "field.pf")
     assert field([0.8, 1.5]) == pytest.approx([-0.8, -1.5], abs=0.002)
     assert field.plot().axes
+
+
+def test_kernels_and_networks_of_the_logistic_map():
+    y = [0.4]
+    for _ in range(61):
+        y.append(3.9 * y[-1] * (1 - y[-1]))
+    dynamics = pf.load(FORMAT_1 / "kernels.pf")
+    assert dynamics.diagnostics["model"].startswith("kernels and networks")
+    assert dynamics.forecast(y[:60], 2).values == pytest.approx(y[60:], abs=0.01)

@@ -112,7 +112,12 @@ def test_short_bursts_survive_saving(short_bursts, tmp_path):
     assert np.array_equal(pf.load(tmp_path / "surface.pf").band(states), found.band(states))
 
 
-@pytest.mark.parametrize("seed", [3017, 3020])
-def test_too_few_short_bursts_are_refused(seed):
-    with pytest.raises(pf.FitError, match="Record more objects"):
-        pf.reconstruct(random_folded(2, 400, seed=seed, even=seed % 2 == 0).observations)
+def test_copies_of_rows_are_no_evidence_against_the_true_surface():
+    problem = random_folded(2, 1500, seed=3004)
+    assert problem.error(pf.reconstruct(np.repeat(problem.observations, 2, axis=0))) < 0.08
+
+
+@pytest.mark.parametrize(("rows", "seed"), [(400, 3017), (400, 3020), (150, 3028), (60, 3028)])
+def test_too_few_short_bursts_are_refused(rows, seed):
+    with pytest.raises(pf.FitError, match="Record more"):
+        pf.reconstruct(random_folded(2, rows, seed=seed, even=seed % 2 == 0).observations)

@@ -22,8 +22,8 @@ from pushforward.reconstruction.verdict import Fault
 
 MOST_DIMENSIONS = 3
 _PREVIEW_ROWS = 5000
-# Fewer rows cannot tell a solid from the close layers of a surface.
-_SOLID_ROWS = 3000
+# By dimension. With fewer rows the tied fit can fail on any motion, and close layers merge.
+_FALLBACK_ROWS = {1: 0, 2: 1000, 3: 3000}
 
 
 def reconstruct(
@@ -122,7 +122,7 @@ def _classic(attempt: Attempt, chart: str, insist: bool) -> Anchored | None:
     """The classic route. As a fallback it must not cover up a tied fit that merely failed."""
     if any(fault is Fault.CROSSING for fault, _ in attempt.rejected):
         return None
-    if not insist and attempt.dim == 3 and len(attempt.bursts) < _SOLID_ROWS:
+    if not insist and len(attempt.bursts) < _FALLBACK_ROWS[attempt.dim]:
         return None
     found = attempt.classic(chart)
     return found if found and (insist or attempt.rules_out_shift(found.fit)) else None

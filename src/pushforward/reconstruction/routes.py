@@ -191,7 +191,7 @@ class Attempt:
 
         Only then is the classic route's answer the best that the data allows.
         """
-        if self.undecided:
+        if self._fitter and self._fitter.near:
             return False
         if self.dim > 1:
             # Starts fail only where layers touch. The classic chart or a tied fit can show none do.

@@ -24,6 +24,7 @@ from pushforward.reconstruction.tied import Fit, polish, regress
 from pushforward.reconstruction.verdict import displacement, structure
 
 _MOST_STEPS = 60
+_LEAST_PARENT_ROWS = 60
 # Rows beyond these only slow a step down.
 # By dimension: claimed rows, and rows to choose them from.
 _WORKING_ROWS = {1: (500, 2000), 2: (700, 3000), 3: (1500, 5000)}
@@ -67,7 +68,8 @@ def spreading_starts(
     regions: list[_Region] = []
     for number in range(tries):
         announce(f"Spreading the fit from a patch (start {number + 1})")
-        if number % 2 and (best := max(regions[-3:], key=lambda one: one.merit)).coverage > 0.3:
+        best = max(regions[-3:], key=lambda one: one.merit, default=None)
+        if number % 2 and best and best.coverage > 0.3 and len(best.rows) >= _LEAST_PARENT_ROWS:
             # A failed try is mostly large, sound pieces, which make better seeds than a patch.
             seed = _core(best, rng)
         elif patches:

@@ -49,7 +49,7 @@ _FINAL = _Stage(0, 30_000, 23, most_bend=0.2)
 _POPULATIONS = ((0.31, 60), (0.25, 80), (0.33, 56), (0.25, 80))
 _FOUNDERS, _GENERATION, _MOST_GENERATIONS, _PATIENCE = 12, 15, 10, 4
 # With fewer rows, or a wider error bar in spreads, wrong surfaces pass every check as well.
-_LEAST_ROWS, _MOST_UNCERTAINTY = 1000, 0.045
+_LEAST_ROWS, _LEAST_REFINED_ROWS, _MOST_UNCERTAINTY = 1000, 300, 0.045
 _MOST_MENDINGS = 2
 _MOST_MODES, _AMPLITUDE = 160, 2.0
 # As a fraction of the spread. No affordable cells resolve less, so quieter rows are given as much.
@@ -62,6 +62,7 @@ class SurfaceFitter:
 
     Attributes:
         failed: Surfaces that the search need not sharpen again.
+        near: Whether a surface came close enough to show that the motion is a constant shift.
         undecided: Whether a surface passed every check, on rows too few or noisy for that to count.
     """
 
@@ -69,6 +70,7 @@ class SurfaceFitter:
     base: Base
     rng: np.random.Generator
     failed: list[Surface] = field(default_factory=list)
+    near: bool = False
     undecided: bool = False
 
     @cached_property
@@ -76,9 +78,15 @@ class SurfaceFitter:
         return Square.of(self.base, len(self.bursts))
 
     @cached_property
+    def distinct(self) -> Array:
+        """The bursts that enter the likelihood. Copies of a row would pass for evidence."""
+        some = self.bursts[: _FINAL.rows]
+        return some[np.sort(np.unique(some, axis=0, return_index=True)[1])]
+
+    @cached_property
     def tame(self) -> Array:
         """Some bursts that are surely not wild. A few wild ones would swamp a thin direction."""
-        bursts = self.bursts[:10_000]
+        bursts = self.distinct[:10_000]
         points, kept = bursts.reshape(len(bursts), -1), np.ones(len(bursts), bool)
         for _ in range(5):
             offsets = points - points[kept].mean(axis=0)
@@ -89,6 +97,8 @@ class SurfaceFitter:
 
     def refined(self, fit: Fit, doubtful: bool) -> Anchored | None:
         """The likeliest surface near a fit in the base's coordinates."""
+        if len(self.distinct) < _LEAST_REFINED_ROWS:
+            return None
         announce("Integrating over the states")
         shifts = fit.sheet.shifts / self.square.widths[0]
         basis = Basis.over(shifts, np.array([0.27, 0.27, _AMPLITUDE]), _MOST_MODES)
@@ -99,7 +109,7 @@ class SurfaceFitter:
 
     def searches(self) -> Iterator[Anchored | None]:
         """The outcome of each population in turn, while the rows can tell right from wrong."""
-        if len(self.bursts) < _LEAST_ROWS:
+        if len(self.distinct) < _LEAST_ROWS:
             return
         noise = find_patches(self.tame, 2)[1]
         # Under the prior, readings one kernel length apart differ by about one spread.
@@ -133,9 +143,10 @@ class SurfaceFitter:
         """Sharpen a surface. While a flaw remains, breed from it under light blur."""
         if not (surface := self._sharpened(start, stages)):
             return None
+        self.near = True
         flaw = _flaw(surface, self._likelihood(surface, _SHARPENING[-1]))
         # The more rows, the more of the cells' own roughness they see.
-        if flaw < np.interp(len(self.bursts), [0, _SHARPENING[-1].rows], [4, 8]):
+        if flaw < np.interp(len(self.distinct), [0, _SHARPENING[-1].rows], [4, 8]):
             return self._finished(surface)
         if not tries:
             return None
@@ -152,7 +163,7 @@ class SurfaceFitter:
             surface = surface.in_basis(Basis.over(1.05 * surface.shifts, scales, _MOST_MODES))
             likelihood = self._likelihood(surface, stage)
             surface = (at := climb(likelihood, surface, 20, 0.3)).surface
-            fit = self._placed(surface, self.bursts[:JUDGED_ROWS])
+            fit = self._placed(surface, self.distinct[:JUDGED_ROWS])
             if mismatch(fit, self.base, _LEAST_NOISE, self.rng) > stage.most_mismatch:
                 return None
         return surface
@@ -192,7 +203,7 @@ class SurfaceFitter:
         )
         floor = floor or self._floor(surface, stage)
         rows = Components.of(
-            self.bursts[: stage.rows], self.tame, surface.noise, floor, stage.blur, self.rng
+            self.distinct[: stage.rows], self.tame, surface.noise, floor, stage.blur, self.rng
         )
         # A stretched map is smoother, and only sharp edges resist the prior's full pull on that.
         loose = rows.sharp and not self.base.flat
