@@ -119,11 +119,7 @@ def _repeated(
 def support_box(states: Array, base: Base) -> Array:
     """The base's hard edges where it has them, and otherwise a little more than the states span."""
     low, high = states.min(axis=0), states.max(axis=0)
-    box = np.column_stack([low - 0.02 * (high - low), high + 0.02 * (high - low)])
-    for axis, marginal in enumerate(base.marginals):
-        for edge, inward in marginal.edges:
-            box[axis, int(inward < 0)] = edge
-    return box
+    return base.with_edges(np.column_stack([low - 0.02 * (high - low), high + 0.02 * (high - low)]))
 
 
 def departure(fit: Fit, base: Base, rng: np.random.Generator) -> float:

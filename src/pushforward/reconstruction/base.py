@@ -104,10 +104,16 @@ class Base(Stored, kind="reconstruction.base"):
         return self.from_unit((0.5 + np.outer(rng.permutation(count), steps)) % 1)
 
     def mirrored(self, x: Array) -> Array:
-        """Two-dimensional states, reflected across the motion about the median."""
-        image = x * [1, -1] + [0, 2 * self.marginals[1].ppf(0.5)]
-        image[:, 0] += self.trend(image, 0) - self.trend(x, 0)
-        return image
+        """Two-dimensional states of a `symmetric` base, reflected across the motion."""
+        return x * [1, -1] + [0, 2 * self.marginals[1].ppf(0.5)]
+
+    def with_edges(self, box: Array) -> Array:
+        """A copy of a box (dim, 2), its ends moved to the base's hard edges where it has them."""
+        box = box.copy()
+        for axis, marginal in enumerate(self.marginals):
+            for edge, inward in marginal.edges:
+                box[axis, int(inward < 0)] = edge
+        return box
 
     def trend(self, x: Array, axis: int) -> Any:
         return self.trends[axis](x[:, axis + 1 :])[:, 0] if axis < len(self.trends) else 0.0

@@ -89,17 +89,17 @@ class Attempt:
                 if self.dim != 2:
                     return found
                 if found := self._confirmed(found, int(np.prod(fit.sizes))):
-                    if stranded_share(found.fit) < _HARMLESS_STRANDED:
+                    if (stranded := stranded_share(found.fit)) < _HARMLESS_STRANDED:
                         return found
                     # A strip may have been lost at the rim, which another start can do better.
-                    frayed.append(found)
+                    frayed.append((stranded, found))
             converged += fit is not None
             promising = number == 0 and self.coverage > 0.5 and not self._clearly_unshifted
             if promising and not frayed and (found := next(self._searches, None)):
                 return found
             if converged == _MOST_CONVERGED:
                 break
-        return min(frayed, key=lambda one: stranded_share(one.fit), default=None)
+        return min(frayed, key=lambda pair: pair[0])[1] if frayed else None
 
     def searched(self) -> Anchored | None:
         """The rest of the search for a surface whose layers overlap, which is the last resort."""

@@ -35,10 +35,7 @@ class Square:
     @staticmethod
     def of(base: Base, rows: int) -> "Square":
         ends = np.array([marginal.ppf([1 / rows, 1 - 1 / rows]) for marginal in base.marginals])
-        for axis, marginal in enumerate(base.marginals):
-            for edge, inward in marginal.edges:
-                ends[axis, int(inward < 0)] = edge
-        return Square(base, ends)
+        return Square(base, base.with_edges(ends))
 
     @property
     def widths(self) -> Array:

@@ -37,9 +37,6 @@ class Modes:
         kept = variances > 1e-11 * len(variances)
         return variances[kept] / len(variances), vectors[:, kept] / np.sqrt(variances[kept])
 
-    def __call__(self, x: Array) -> Array:
-        return self._kernel(x, self.length) @ self.spectrum[1]
-
     def with_slopes(self, x: Array) -> tuple[Array, Array]:
         kernel, modes = self._kernel(x, self.length), self.spectrum[1]
         return kernel @ modes, (kernel * (self.nodes - x[..., None])) @ (modes / self.length**2)
