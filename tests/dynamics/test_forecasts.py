@@ -28,7 +28,7 @@ def scores(dynamics, y, origins, steps, truth=None):
 
 
 def unbanded(dynamics):
-    """The same values, without the backtest that takes most of a forecast's time."""
+    """On readings like those of training, the same values without the costly backtest."""
     return replace(dynamics, backtest_length=0)
 
 
@@ -207,6 +207,14 @@ def test_the_band_widens_for_a_history_that_is_noisier_than_the_training(calm):
     assert "widened" not in " ".join(dynamics.forecast(y, 5).notes)
 
 
+def test_only_a_history_that_the_model_misses_changes_the_values(calm):
+    y, dynamics = calm
+    assert np.abs(dynamics.forecast(y, 10) - unbanded(dynamics).forecast(y, 10)).max() < 0.02
+    shifted = y + 10 * (np.arange(len(y)) > 700)
+    assert unbanded(dynamics).forecast(shifted, 10).values[-1] < 3
+    assert dynamics.forecast(shifted, 10).values[-1] == pytest.approx(10, abs=3)
+
+
 def test_outside_the_training_data_the_latest_misses_widen_the_band(calm):
     y, dynamics = calm
     runaway = np.r_[y[:400], 3 * np.arange(1, 25)]
@@ -220,8 +228,7 @@ def test_earlier_readings_only_widen_the_band_and_later_steps_leave_it(calm, mor
     history = size * y[-dynamics.history_needed - more :]
     plain = replace(dynamics, backtest_length=0).forecast(history, steps)
     tested, longer = (dynamics.forecast(history, count) for count in (steps, 80))
-    assert np.array_equal(tested, plain)
-    assert np.all(tested.upper >= plain.upper)
+    assert np.all(tested.upper - tested.values >= plain.upper - plain.values - 1e-9)
     assert tested.upper == pytest.approx(longer.upper[:steps])
 
 

@@ -105,9 +105,15 @@ def test_the_worst_days_of_a_heavy_tail_are_not_wild(seed):
     assert wild_rows(np.where(T == 500, 100, returns)) == [500]
 
 
-def test_a_cluster_of_wild_readings_does_not_excuse_later_ones():
+def test_a_cluster_of_wild_readings_is_found_and_does_not_excuse_later_ones():
     y = NOISE + 1000 * np.isin(T, [500, 504, 509, 516])
     assert screen(np.c_[y], np.empty((1000, 0))).tolerance < 50
+    assert wild_rows(y) == [500, 504, 509, 516]
+
+
+def test_wild_readings_in_a_history_are_no_pulses_for_being_regular_by_chance():
+    y = NOISE + 100 * (T % 250 == 249)
+    assert screen(np.c_[y], np.empty((1000, 0)), tolerance=10.0).wild.sum() == 4
 
 
 def test_a_code_is_wild_even_if_it_recurs():

@@ -4,27 +4,20 @@ See Lei et al. 2018, https://doi.org/10.1080/01621459.2017.1307116. Errors of a 
 exchangeable, so the quantiles are widened for their effective number.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from pushforward.arrays import Array
-from pushforward.dynamics.predictors.base import Predictor, Rollout
-from pushforward.dynamics.series import Series, thinned
+from pushforward.dynamics.predictors.base import Rollout
 from pushforward.dynamics.stacking import smoothed, stack_weights
 from pushforward.dynamics.validation import RollingOrigins
 from pushforward.stored import Stored
 
 # A model holds quantiles at these levels, and not the errors themselves.
 LEVELS = np.array([0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99])
-# Every forecast pays for its backtest, and fewer origins than the second give no quantile.
-_ORIGINS, _FEWEST_ORIGINS = 48, 8
-# Low enough for few errors to determine it, and for one rare event not to.
-_LEVEL = 0.7
-# So many of the backtest's latest forecasts show how the model fares outside its data.
-_LATEST = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,16 +97,16 @@ def calibrate(runs: Sequence[Rollout], linear: int, validation: RollingOrigins) 
     usual = np.nanmedian([misses, spread + 0 * misses], axis=1).max(axis=0)
     floor = np.exp(smoothed(np.log(usual)))
     scores = misses / np.hypot(floor, spread)
-    quantiles = [*map(_quantiles, _pooled(scores), _independent_errors(floor, validation))]
+    quantiles = [*map(_quantiles, pooled(scores), independent_errors(floor, validation))]
     return replace(stack, floor=floor, quantiles=np.stack(quantiles, 1))
 
 
-def _pooled(scores: Array) -> list[Array]:
+def pooled(scores: Array) -> list[Array]:
     """For each lead, its scores (n, leads, channels) together with those of the leads beside it."""
     return [scores[:, max(lead - 1, 0) : lead + 2] for lead in range(scores.shape[1])]
 
 
-def _independent_errors(floor: Array, validation: RollingOrigins) -> Array:
+def independent_errors(floor: Array, validation: RollingOrigins) -> Array:
     """How many independent errors each lead has: overlapping forecasts share what accumulates."""
     accumulated = np.mean(1 - (floor[0] / floor) ** 2, axis=1).clip(0)
     return validation.span / (1 + accumulated * validation.leads)
@@ -124,45 +117,3 @@ def _quantiles(scores: Array, independent: float) -> Array:
     tail = (1 + LEVELS) / 2
     student = stdtrit(max(independent, 2), tail) / ndtri(tail)
     return student[:, None] * np.nanquantile(scores, LEVELS, axis=(0, 1))
-
-
-def backtest_inflation(
-    predictors: Sequence[Predictor],
-    stack: ConformalStack,
-    fallback: ConformalStack,
-    series: Series,
-    leads: Array,
-    impaired: Callable[[Array], Array],
-    outside: bool,
-) -> Array:
-    """A factor of 1 or more for the band at each lead, (leads, channels).
-
-    It never narrows the band, because the model may have been trained on these readings.
-    `impaired` gives histories the gaps of the latest readings, so that the band reflects those.
-    If those are `outside` the training data, earlier successes are no comfort.
-    """
-    memory = max(predictor.memory for predictor in predictors)
-    span = len(candidates := series.origins(memory))
-    if span < _FEWEST_ORIGINS:
-        return np.ones((len(leads), series.channels))
-    # Two more than are needed, so that the band at a step does not depend on how many follow.
-    checked = stack.leads[: np.searchsorted(stack.leads, leads[-1]) + 2]
-    checked = checked[checked < 0.75 * span]
-    origins, folds = thinned(candidates, _ORIGINS), np.zeros(len(series.values), int)
-    validation = RollingOrigins.at(series, origins, folds, memory, checked, checked[-1] + 1, span)
-    validation = replace(validation, histories=impaired(validation.histories))
-    run = stack.combine([validation.run([predictor]) for predictor in predictors], checked)
-    misses = np.abs(run.values - validation.truth)
-    scores = misses / stack.guarded_width(run, fallback, checked, _LEVEL)
-    ratios = [np.nanquantile(part, _LEVEL, axis=(0, 1)) for part in _pooled(scores)]
-    excess = np.log(np.maximum(ratios, 1))
-    independent = _independent_errors(stack.floor[: len(checked)], validation).clip(max=len(scores))
-    # An excess that chance could explain counts only in part.
-    factors = np.exp(excess * np.minimum(excess * np.sqrt(independent[:, None]), 1))
-    if outside:
-        later = np.cumsum(~np.isnan(scores[::-1]), axis=0)[::-1]
-        latest = np.nanquantile(np.where(later <= _LATEST, scores, np.nan), _LEVEL, axis=0)
-        # These forecasts overlap, so they count as one.
-        excess = np.maximum.accumulate(np.log(np.maximum(latest, 1)))
-        factors = np.maximum(factors, np.exp(excess * np.minimum(excess, 1)))
-    return np.column_stack([np.interp(leads, checked, column) for column in factors.T])

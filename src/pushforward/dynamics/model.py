@@ -10,7 +10,8 @@ import numpy as np
 
 from pushforward.arrays import Array, one_blas_thread
 from pushforward.checks import as_count
-from pushforward.dynamics.conformal import LEVELS, ConformalStack, backtest_inflation
+from pushforward.dynamics.backtest import backtest
+from pushforward.dynamics.conformal import LEVELS, ConformalStack
 from pushforward.dynamics.forecast import Forecast
 from pushforward.dynamics.history import (
     MOST_STEPS,
@@ -89,7 +90,8 @@ class Dynamics(Result, kind="dynamics.dynamics"):
         Args:
             history: One trajectory, in any form that `learn_dynamics` takes, at the same step.
                 Its last `history_needed` readings give the forecast, with their gaps bridged.
-                Earlier ones test the band, which widens if it misses too many of them.
+                Earlier ones test the model. If it misses too many of them, the band widens, and
+                simpler rules that do better on them share the forecast.
             steps: How many readings to predict, up to 1,000,000.
             level: The share of the readings that the band should hold, from 0.5 to 0.99.
             inputs: For a model with inputs, a row for each row of `history` and then for each
@@ -147,14 +149,15 @@ class Dynamics(Result, kind="dynamics.dynamics"):
         tested = series if self.backtest_length else series.only(series.after == 1)
         # At least half of these readings are left for the backtest to forecast.
         able = self._within(len(tested.values) // 2)
-        factors = backtest_inflation(
+        found = backtest(
             *able,
             self.fallback,
             tested,
             leads,
             partial(with_latest_gaps, self, series),
-            leaves_at == 1,
+            leaves_at is not None,
         )
+        values, factors = found.corrected(values, series.values, forcing), found.inflation
         # Errors that have reached the range of the readings can grow no further.
         seen = np.vstack([self.extent, tested.values[:, : series.channels]])
         half = np.minimum(half * factors, np.maximum(half, np.ptp(seen, axis=0)))
@@ -209,7 +212,7 @@ class Dynamics(Result, kind="dynamics.dynamics"):
         if widened > 2:
             notes.append(
                 "Forecasts within the history erred more than those in training, so the band was "
-                f"widened, up to {widened:,.0f} times."
+                f"widened, up to {widened:,.0f} times. Learn again, with the latest readings."
             )
         if steps > checked:
             notes.append(f"The band was checked up to step {checked:,} and is extrapolated beyond.")

@@ -52,7 +52,9 @@ def _screen(y: Array, times: Array, inputs: Array, tolerance: float) -> tuple[Ar
     # Steps of zero say nothing of how large a sale or a shower may be.
     usual = np.quantile(steps[steps > 0], 0.9, method="lower")
     deviations = y - _running(y, 50, _WINDOW)
-    limit = np.maximum(_WILD * np.maximum(usual, _running(steps, 70, _ROUGH_STRETCH)), tolerance)
+    # A few wild readings make a third of a stretch's steps large, but not its median step.
+    large, median = (_running(steps, rank, _ROUGH_STRETCH) for rank in (70, 50))
+    limit = np.maximum(_WILD * np.maximum(usual, np.minimum(large, _WILD * median)), tolerance)
     # A heavy tail has no gap: a crash is only a little beyond the next worst days.
     sizes = np.abs(deviations) / limit
     wild = sizes > max(1, _DETACHED * sizes[sizes <= 1].max(initial=0))
@@ -60,7 +62,8 @@ def _screen(y: Array, times: Array, inputs: Array, tolerance: float) -> tuple[Ar
     while wild.any():
         size = np.median(np.abs(deviations[wild]))
         pulses = (np.abs(deviations) > size / 2) & (np.abs(deviations) < 3 * size)
-        if not _is_signal(pulses, times, inputs):
+        # Training has shown how large the series' own pulses are.
+        if 0 < 3 * tolerance < size or not _is_signal(pulses, times, inputs):
             break
         wild &= np.abs(deviations) >= 3 * size
     # The latest readings may start a new level, unless they are far off or others were wild too.

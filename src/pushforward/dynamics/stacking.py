@@ -23,17 +23,17 @@ def stack_weights(runs: Sequence[Rollout], linear: int, validation: RollingOrigi
     misses = np.stack([run.values - validation.truth for run in runs])
     errors = np.log(np.nanmean(misses[:linear] ** 2, axis=1) + 1e-30).mean(axis=1, keepdims=True)
     start = softmax(-errors / validation.standard_error.mean(), axis=0) + np.zeros(misses.shape[2:])
-    plain = _improved(start, misses[:linear], validation.standard_error)
+    plain = improved_weights(start, misses[:linear], validation.standard_error)
     if linear == len(runs):
         return plain
     lost = np.stack([run.lost for run in runs])[..., None]
     misses = np.where(lost, np.sum(plain[:, None] * misses[:linear], axis=0), misses)
     start = np.pad(plain, ((0, len(runs) - linear), (0, 0), (0, 0)))
     # The trace of the linear stack takes over where all others have left the data.
-    return (1 - 1e-9) * _improved(start, misses, validation.standard_error) + 1e-9 * start
+    return (1 - 1e-9) * improved_weights(start, misses, validation.standard_error) + 1e-9 * start
 
 
-def _improved(start: Array, misses: Array, standard_error: Array) -> Array:
+def improved_weights(start: Array, misses: Array, standard_error: Array) -> Array:
     """From `start` towards the weights of least squares, for misses (k, n, leads, channels)."""
     by_lead = np.nan_to_num(misses).transpose(2, 3, 0, 1)
     products = by_lead @ by_lead.mT

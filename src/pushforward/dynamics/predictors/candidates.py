@@ -50,20 +50,11 @@ def linear_candidates(
     series: Series, order: int, blocks: BlockMeans, folds: Array, drifts: Array
 ) -> Iterator[Candidate]:
     """The baseline first. The others are the limits that it only approaches, and long memories."""
-    single, (channels, width) = single_readings(series.channels), (series.channels, series.width)
-    yield autoregressions(series, single, order, folds)
-
-    def constant(name: str, carry: Array) -> Candidate:
-        rows = [*(folds != fold for fold in range(FOLDS)), folds >= 0]
-        means = [series.values[kept, :channels].mean(axis=0) for kept in rows]
-        rules = [WindowMap(np.eye(width, channels) * carry, (1 - carry) * mean) for mean in means]
-        *tried, final = (Predictor(single, rule, inputs=series.inputs) for rule in rules)
-        return Candidate(name, tried, lambda: final)
-
-    yield constant("last reading", np.ones(channels))
+    yield autoregressions(series, single_readings(series.channels), order, folds)
+    yield last_reading(series, folds)
     # The other folds include the future, whose mean a drifting series could not have known.
     if not drifts.all():
-        yield constant("mean", drifts.astype(float))
+        yield _constant("mean", series, folds, drifts.astype(float))
     coarse = series.averaged(blocks.stride)
     room = longest_memory(coarse)
     if blocks.stride > 1:
@@ -71,6 +62,20 @@ def linear_candidates(
     for lags in sorted({min(lags, room) for lags in _LONG_MEMORIES}):
         if lags > 1.3 * order:
             yield long_autoregressions(coarse, blocks, order := lags, folds)
+
+
+def last_reading(series: Series, folds: Array) -> Candidate:
+    return _constant("last reading", series, folds, np.ones(series.channels))
+
+
+def _constant(name: str, series: Series, folds: Array, carry: Array) -> Candidate:
+    """The last reading of the channels that `carry` it, and the mean of the others."""
+    single, keep = single_readings(series.channels), np.eye(series.width, series.channels) * carry
+    rows = [*(folds != fold for fold in range(FOLDS)), folds >= 0]
+    means = [series.values[kept, : series.channels].mean(axis=0) for kept in rows]
+    rules = [WindowMap(keep, (1 - carry) * mean) for mean in means]
+    *tried, final = (Predictor(single, rule, inputs=series.inputs) for rule in rules)
+    return Candidate(name, tried, lambda: final)
 
 
 def _mirrored(candidate: Candidate) -> Candidate:
