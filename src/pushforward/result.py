@@ -47,14 +47,15 @@ class Result(Stored):
 
 def summary_rows(diagnostics: dict[str, Any]) -> list[tuple[str, str]]:
     """Labels and texts of the diagnostics that are short enough to read at a glance."""
-    return [
-        (key.replace("_", " "), text)
+    rows = (
+        (key.replace("_", " "), _readable(value, " to " if "%_interval" in key else ", "))
         for key, value in diagnostics.items()
-        if key != "notes" and len(text := _readable(value)) <= 160
-    ]
+        if key != "notes"
+    )
+    return [row for row in rows if len(row[1]) <= 160]
 
 
-def _readable(value: Any) -> str:
+def _readable(value: Any, joint: str = ", ") -> str:
     match value:
         case bool():
             return "yes" if value else "no"
@@ -62,9 +63,11 @@ def _readable(value: Any) -> str:
             return f"{value:,}"
         case float():
             return f"{value:.4g}"
+        case [list() | tuple(), *_]:
+            return "; ".join(_readable(item, joint) for item in value)
         case list() | tuple():
             texts = (str(item) if type(item) is int else _readable(item) for item in value)
-            return ", ".join(texts) or "none"
+            return joint.join(texts) or "none"
         case dict():
             return "; ".join(f"{key}: {_readable(item)}" for key, item in value.items()) or "none"
     return "none" if value is None else str(value)
