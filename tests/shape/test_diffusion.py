@@ -57,7 +57,7 @@ def test_lift_keeps_rows_and_does_not_pretend_to_know_the_side(film, recovered):
     assert lifted["on_cell"].tolist() == [True] * len(film.z) + [False]
 
 
-def test_framing_units_order_and_labels_change_nothing(film, recovered):
+def test_framing_and_labels_change_nothing_and_metres_keep_their_digits(film, recovered, tmp_path):
     places = (film.tracks["x"] + 1j * film.tracks["y"]).to_numpy() * 3e-6 * np.exp(2j) + 1e-3
     moved = film.tracks.assign(x=places.real, y=places.imag, frame=film.tracks["frame"] + 7.0)
     moved = moved.assign(particle="p" + (moved["particle"] * 37 % 701).astype(str))[::-1]
@@ -66,6 +66,9 @@ def test_framing_units_order_and_labels_change_nothing(film, recovered):
         recovered.volume_interval, rel=1e-3
     )
     assert again.diffusion / 3e-6**2 == pytest.approx(recovered.diffusion, rel=1e-3)
+    again.export(tmp_path / "cell.obj")
+    mesh = trimesh.load(tmp_path / "cell.obj", force="mesh", process=False)
+    np.testing.assert_allclose(mesh.vertices * 1e6, again.vertices * 1e6, atol=1e-6)
 
 
 def test_gaps_stuck_particles_and_wrong_links_do_not_bias(film):

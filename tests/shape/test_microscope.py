@@ -14,8 +14,11 @@ import pushforward as pf
 from pushforward.datasets import field_of_rods, microscope
 from pushforward.shape.diffusion.kinetics import TrackLikelihood
 from pushforward.shape.pixel_locking import unlocked
-from pushforward.shape.segmentation import cells_of
+from pushforward.shape.population import first_guess, likelihood_of
+from pushforward.shape.result import spots_of
+from pushforward.shape.segmentation import cells_of, stuck_tracks
 from pushforward.shape.spots import Spots, Steps
+from pushforward.shape.stage_drift import StageDrift
 
 
 def holds(shape, film):
@@ -57,13 +60,25 @@ def test_the_likelihood_of_tracks_is_that_of_averaged_and_noisy_random_walks(spr
     assert found - len(steps) * np.log(2 * np.pi) == pytest.approx(expected, rel=1e-3, abs=1e-2)
 
 
-def test_wrong_links_pixel_locking_and_noise_that_grows_with_height():
+def test_wrong_links_pixel_locking_and_growing_noise_with_times_in_milliseconds(command):
     film = microscope(wrong_links=0.01, locking=0.1, top_error=0.031)
-    shape = pf.recover_shape(film.tracks)
+    timed = film.tracks.assign(t=20 * film.tracks["frame"]).drop(columns="frame")
+    timed.to_csv("spots.csv", index=False)
+    assert "steps of 20" in command("shape", "spots.csv", "--frame-interval", 0.05, "-o", "b").err
+    command("shape", "spots.csv", "--frame-interval", 0.02, "-o", "out")
+    shape = pf.load("out/model.pf")
     assert shape.diffusion == pytest.approx(0.1, rel=0.07)
     assert any("pixels 0.1 wide" in note for note in shape.diagnostics["notes"])
     assert holds(shape, film)
     assert shape.area_interval[0] < film.surface.area < shape.area_interval[1]
+
+
+@pytest.mark.slow
+def test_a_focus_that_fades_towards_both_top_and_bottom():
+    film = microscope(steps=16_000, depth=0.7, fading=0.3)
+    shape = pf.recover_shape(film.tracks)
+    assert shape.volume == pytest.approx(film.surface.volume, rel=0.07)
+    assert holds(shape, film)
 
 
 @pytest.mark.slow
@@ -86,8 +101,9 @@ def test_rods_that_lie_side_by_side_are_told_apart(gap, angle, seed):
     along, around = (starts + rng.normal(0, [0.06, 0.12], (200, 8, 2)).cumsum(1)).reshape(-1, 2).T
     places = (along + 1j * (np.sin(around) / 2 + cell * (1 + gap))) * np.exp(1j * angle)
     spots = Spots(track, np.arange(1600), np.c_[places.real, places.imag], np.ones(1600))
-    assert pd.crosstab(cell[::8], cells_of(spots)).max(axis=1).min() >= 97
-    assert pd.crosstab(cell[::8], cells_of(spots)).gt(0).sum().max() == 1
+    counts = pd.crosstab(cell[::8], cells_of(spots, stuck_tracks(spots)))
+    assert counts.max(axis=1).min() >= 97
+    assert counts.gt(0).sum().max() == 1
 
 
 @settings(max_examples=6)
@@ -122,11 +138,34 @@ def test_a_field_of_sparse_rods_on_a_drifting_and_dirty_stage(command, field, tm
     assert summary["species_diffusion"] == pytest.approx([0.1, 0], rel=0.07)
     assert summary["stage_drift"] == pytest.approx(0.4, abs=0.08)
     assert (tmp_path / "out" / "report.html").read_text().count("<img") == 3
+    found = pd.read_csv("out/tracks.csv").groupby("particle")["cell"].first()
+    numbers = pd.Series(cells["cell"].to_numpy(), truth.index)[field.owners].to_numpy()
+    assert np.mean(found[field.tracks["particle"]].to_numpy() == numbers) > 0.98
+    assert np.isnan(found[-5])
+
+
+def test_the_scores_of_a_field_are_the_gradient_of_its_likelihood(field):
+    spots, order = spots_of(field.tracks)
+    cells, drift = (
+        field.owners[order][spots.firsts],
+        StageDrift(np.array([0, 2100]), np.zeros((12, 2))),
+    )
+    likelihood = likelihood_of(spots, cells, np.arange(3), drift)[0]
+    at = first_guess(likelihood).with_window(np.array([-0.5, -0.3, 0.5]), 0.1)
+    at.own[:, 7] = [0.05, -0.03, 0.0]
+    moves, places = likelihood.scores(at)
+    totals = likelihood.by_cell @ (moves + likelihood.weights[:, None] * places)
+    # The common width and height also set units, which the scores leave out.
+    for column in [*range(9), *range(11, totals.shape[1])]:
+        own, shared = np.split(1e-7 * np.eye(totals.shape[1])[column], [8])
+        moved = at._replace(own=at.own + own, shared=at.shared + shared)
+        slopes = (likelihood.values(moved) - likelihood.values(at)) / 1e-7
+        assert totals[:, column] == pytest.approx(slopes, rel=1e-3, abs=0.02)
 
 
 @pytest.mark.slow
 def test_cells_with_fifteen_tracks_each_are_not_flattened():
-    film = field_of_rods(150, steps=120)
+    film = field_of_rods(220, steps=120)
     cells = pf.recover_shapes(film.tracks.assign(cell=film.owners)).dropna(subset="volume")
     assert cells["volume"].sum() == pytest.approx(
         film.cells["volume"][cells["cell"]].sum(), rel=0.1
@@ -170,11 +209,3 @@ def test_a_field_of_filled_balls_is_refused():
     )
     with pytest.raises(pf.FitError, match=r"no curved surface|sharp outline"):
         pf.recover_shapes(tracks)
-
-
-def test_whole_milliseconds_are_no_frames(command):
-    tracks = microscope(steps=4000).tracks
-    tracks.assign(t=20 * tracks.pop("frame")).to_csv("spots.csv", index=False)
-    run = command("shape", "spots.csv", "--frame-interval", 0.02, "--json", "-o", "out")
-    assert json.loads(run.out)["diffusion"] == pytest.approx(0.1, rel=0.12)
-    assert "steps of 20" in command("shape", "spots.csv", "--frame-interval", 0.05, "-o", "b").err

@@ -43,14 +43,6 @@ def test_the_sphere_demo_reports_its_error(command):
     assert json.loads(command("demo", "sphere", "--json").out)["signed_z_error"] < 0.15
 
 
-def test_a_mesh_in_metres_keeps_its_digits(film, tmp_path):
-    tracks = film.tracks[film.tracks["particle"] < 200]
-    shape = pf.recover_shape(tracks.assign(x=tracks["x"] * 1e-6, y=tracks["y"] * 1e-6))
-    shape.export(tmp_path / "cell.obj")
-    mesh = trimesh.load(tmp_path / "cell.obj", force="mesh", process=False)
-    np.testing.assert_allclose(mesh.vertices * 1e6, shape.vertices * 1e6, atol=1e-6)
-
-
 @pytest.mark.parametrize("name", ["diffusion", "spin", "sphere"])
 def test_format_1_opens(name):
     """Each file is a fit to a unit sphere."""

@@ -62,7 +62,7 @@ def shape(
 
         tracks = _calibrated(read_tracks(spots), pixel_size, frame_interval)
         if cells or (cells is None and holds_several_cells(tracks)):
-            table = recover_shapes(tracks)
+            table, tracks = recover_shapes(tracks, return_tracks=True)
             summary, files = table.attrs, _field_writers(output, spots.name, table, tracks)
         else:
             cell = recover_shape(tracks)
@@ -84,6 +84,7 @@ def _field_writers(
     page = render_report(f"The cells in {name}", cells.attrs, field_panels(cells, tracks))
     return {
         folder / _CELLS: partial(write_table, cells),
+        folder / "tracks.csv": partial(write_table, tracks),
         folder / "report.html": lambda path: path.write_text(page, encoding="utf-8"),
     }
 

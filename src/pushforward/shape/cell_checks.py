@@ -1,4 +1,4 @@
-"""Why a cell of a field gets no answer."""
+"""Why a cell of a field gets no answer, or the whole field is refused."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,15 @@ import numpy as np
 from scipy.special import bdtrc, ndtri
 
 from pushforward.arrays import Array
+from pushforward.diagnostics import Check
+from pushforward.errors import FitError
+from pushforward.shape.diffusion.checks import (
+    curvature_checks,
+    free_diffusion_check,
+    require_foreshortening,
+)
 from pushforward.shape.population import FieldFit
-from pushforward.shape.rods import semi_axes
+from pushforward.shape.rods import FieldParameters, semi_axes
 from pushforward.shape.spots import Spots, run_ends
 
 # The share of a cell's steps that may lie off its outline.
@@ -17,6 +24,8 @@ _MOST_OFF = 0.08
 _ODD, _LEAST_SPREAD = 5.0, 0.1
 # The chance below which so many track ends by the last spots show an edge of the image.
 _EDGE_CHANCE = 1e-3
+# Cells that come out so much taller than wide have lost their top and bottom.
+_TALLEST = 1.6
 
 
 def cut_by_the_image(spots: Spots, cells: Array) -> Array:
@@ -43,6 +52,29 @@ def reasons(fit: FieldFit) -> Iterator[str]:
             yield "Its height is unlike the others', as when the label is not on the membrane."
         else:
             yield ""
+
+
+def require_membranes(fit: FieldFit) -> None:
+    """Before a lost side is allowed for, which takes long and can only flatten the cells."""
+    _, steps, field, _ = motion = fit.likelihood.motion(fit.at)
+    require_foreshortening(field, steps, True)
+    _require_curved(fit.at, free_diffusion_check(*motion))
+
+
+def require_tops(at: FieldParameters) -> None:
+    _, width, height, _ = np.median(semi_axes(at.cells), axis=1)
+    remedy = (
+        "The spots crowd the cells' rims so much that their tops and bottoms must be out of focus. "
+        "Focus so that the rim and one whole side are seen."
+    )
+    _require_curved(at, Check("height over width", height / width, _TALLEST, remedy))
+
+
+def _require_curved(at: FieldParameters, further: Check) -> None:
+    _, width, height, _ = np.median(semi_axes(at.cells), axis=1)
+    for check in (*curvature_checks(at.scales, height, height**2 / width), further):
+        if not check.passed:
+            raise FitError(check.remedy)
 
 
 def _odd(sizes: Array) -> Array:

@@ -1,27 +1,20 @@
 """`recover_shapes`: one row for each cell in a field of view."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 
 from pushforward.arrays import Array, one_blas_thread
-from pushforward.diagnostics import Check
 from pushforward.errors import FitError, InputError
-from pushforward.shape.cell_checks import cut_by_the_image, reasons
-from pushforward.shape.diffusion.checks import (
-    curvature_checks,
-    free_diffusion_check,
-    require_foreshortening,
-)
-from pushforward.shape.diffusion.fit import MIN_STEPS, usable_steps
+from pushforward.shape.cell_checks import cut_by_the_image, reasons, require_membranes, require_tops
+from pushforward.shape.diffusion.fit import enough, usable_steps
 from pushforward.shape.diffusion.kinetics import fit_kinetics
-from pushforward.shape.diffusion.mobility import Attribution, Mobility
 from pushforward.shape.outline import width_of
 from pushforward.shape.pixel_locking import unlocked
 from pushforward.shape.population import LEAST_TRACKS, fit_population, likelihood_of
 from pushforward.shape.recover import MAX_SPOTS, shape_of, tracks_of
 from pushforward.shape.result import spots_of
-from pushforward.shape.rods import FieldParameters, areas, semi_axes, volumes
+from pushforward.shape.rods import areas, semi_axes, volumes
 from pushforward.shape.segmentation import cells_of, stuck_tracks
 from pushforward.shape.split_panel import Forms, unbiased_forms
 from pushforward.shape.spots import Spots, Steps
@@ -34,25 +27,33 @@ if TYPE_CHECKING:
 
 # Fewer steps cannot outline a cell, and so many earn it a free surface of its own.
 LEAST_STEPS, OWN_STEPS = 30, 8000
-# Cells that come out so much taller than wide have lost their top and bottom.
-_TALLEST = 1.6
 # So small a share of odd cells does not move what all share.
 _FEW_ODD = 0.05
-_MEASURES = (
-    "length",
-    "width",
-    "height",
-    "area",
-    "area_low",
-    "area_high",
-    "volume",
-    "volume_low",
-    "volume_high",
-)
+_SIDES = ["length", "width", "height"]
+_MEASURES = [*_SIDES, "area", "area_low", "area_high", "volume", "volume_low", "volume_high"]
+_COLUMNS = [
+    "cell",
+    "x",
+    "y",
+    "angle",
+    "tracks",
+    "steps",
+    *_MEASURES,
+    "cap",
+    "bend",
+    "model",
+    "reason",
+]
 
 
+@overload
+def recover_shapes(tracks: Any, *, return_tracks: Literal[False] = False) -> "DataFrame": ...
+@overload
+def recover_shapes(
+    tracks: Any, *, return_tracks: Literal[True]
+) -> "tuple[DataFrame, DataFrame]": ...
 @one_blas_thread
-def recover_shapes(tracks: Any) -> "DataFrame":
+def recover_shapes(tracks: Any, *, return_tracks: bool = False) -> Any:
     """The size and form of every cell in a field of view, from particles that diffuse on them.
 
     Cells are told apart by a column `cell`, or else by the gaps between their tracks. They share
@@ -63,6 +64,8 @@ def recover_shapes(tracks: Any) -> "DataFrame":
     Args:
         tracks: A table with the columns particle, frame, x and y, and optionally cell, as from
             `read_tracks`; or the path of a file.
+        return_tracks: Whether to return the tracks too, with each spot's `cell`. That is missing
+            for a spot on no cell. Correct this column and pass them in again to part two cells.
 
     Returns:
         A row for each cell: its label, x, y, angle, tracks and steps; its length, width and height;
@@ -88,60 +91,53 @@ def recover_shapes(tracks: Any) -> "DataFrame":
     spots, order = spots_of(table)
     if len(spots) > MAX_SPOTS:
         raise InputError(f"There are over {MAX_SPOTS:,} spots. Split the field into parts.")
-    labels = table["cell"].iloc[order] if "cell" in table else None
-    linked = spots.linked & (labels is None or labels.notna().to_numpy())
-    if linked.sum() < MIN_STEPS:
-        raise FitError(f"There are too few spots: at least {MIN_STEPS} must be in tracks.")
-    spots = spots.where(linked)
-    if labels is None:
-        # Drift smears cells into their neighbours.
-        cells = cells_of(StageDrift.rough(spots, cells_of(spots)).removed(spots))
-        names = np.arange(cells.max() + 1)
+    labelled = "cell" in table
+    used = spots.linked & (not labelled or table["cell"].notna().to_numpy()[order])
+    spots, order = spots.where(used), order[used]
+    enough(Steps.of(spots, spots.stride))
+    stuck = stuck_tracks(spots)
+    if labelled:
+        cells, names = pd.factorize(table["cell"].iloc[order[spots.firsts]], sort=True)
     else:
-        codes, names = pd.factorize(labels[linked], sort=True)
-        cells = codes[spots.firsts]
+        # Drift smears cells into their neighbours.
+        cells = cells_of(StageDrift.rough(spots, cells_of(spots, stuck)).removed(spots), stuck)
+        names = np.arange(cells.max() + 1)
     largest = cells[spots.track] == np.bincount(cells).argmax()
     spots, notes = unlocked(spots, width_of(spots.xy[largest]))
-    rows = pd.DataFrame({"cell": names, "tracks": np.bincount(cells, minlength=len(names))})
-    rows[["x", "y"]] = pd.DataFrame(spots.xy).groupby(cells[spots.track]).mean()
-    steps = Steps.of(spots, spots.stride)
-    moving = steps.where(steps.squares > 0)
-    if len(moving) < MIN_STEPS:
-        raise FitError(f"There are too few spots: {MIN_STEPS} steps must join successive frames.")
-    rows["steps"] = np.bincount(cells[usable_steps(moving)[0].track], minlength=len(names))
-    mobile = np.bincount(cells, ~stuck_tracks(spots), len(names))
-    few = (rows["tracks"] < LEAST_TRACKS) | (rows["steps"] < LEAST_STEPS)
-    rows["reason"] = np.select(
-        [
-            few,
-            mobile < np.minimum(LEAST_TRACKS, rows["tracks"] / 4),
-            cut_by_the_image(spots, cells),
-        ],
-        [
-            f"Under {LEAST_TRACKS} tracks or {LEAST_STEPS} steps.",
-            "Hardly any of its particles move.",
-            "The edge of the image cuts it.",
-        ],
-        "",
-    )
+    rows = _counted(spots, cells, stuck).assign(cell=names)
     try:
         rows, facts = _fitted(rows, spots, cells, table.attrs)
     except FitError as error:
         advice = " If the cells lie close together, label them in a column 'cell'."
-        raise FitError(f"{error}{advice * (labels is None)}") from None
-    if labels is None:
-        strays = rows["tracks"] < LEAST_TRACKS / 2
-        notes += [f"Tracks away from any cell: {rows['tracks'][strays].sum():,}."] * int(
-            strays.any()
-        )
+        raise FitError(f"{error}{advice * (not labelled)}") from None
+    if not labelled:
+        if (strays := rows["tracks"] < LEAST_TRACKS / 2).any():
+            notes.append(f"Tracks away from any cell: {rows['tracks'][strays].sum():,}.")
         rows = rows[~strays].sort_values(["y", "x"]).assign(cell=np.arange((~strays).sum()))
-    rows = rows[
-        ["cell", "x", "y", "angle", "tracks", "steps", *_MEASURES, "cap", "bend", "model", "reason"]
-    ]
-    rows = rows.reset_index(drop=True)
+        numbers = rows["cell"].astype("Int64").reindex(cells[spots.track]).set_axis(order)
+        table = table.assign(cell=numbers.reindex(range(len(table))).array)
+    rows = rows[_COLUMNS].reset_index(drop=True)
     counts = {"cells": len(rows), "cells_with_an_answer": int(rows["volume"].notna().sum())}
     rows.attrs = counts | facts | {"notes": [*table.attrs["notes"], *notes, *facts["notes"]]}
-    return rows
+    return (rows, table) if return_tracks else rows
+
+
+def _counted(spots: Spots, cells: Array, stuck: Array) -> "DataFrame":
+    """Each cell's place and counts, and the reason if these already rule out an answer."""
+    import pandas as pd
+
+    rows = pd.DataFrame(spots.xy, columns=["x", "y"]).groupby(cells[spots.track]).mean()
+    steps = Steps.of(spots, spots.stride)
+    steps = usable_steps(steps.where(steps.squares > 0))[0]
+    tracks, counts = np.bincount(cells), np.bincount(cells[steps.track], minlength=len(rows))
+    few = (tracks < LEAST_TRACKS) | (counts < LEAST_STEPS)
+    still = np.bincount(cells, ~stuck) < np.minimum(LEAST_TRACKS, tracks / 4)
+    why = {
+        f"Under {LEAST_TRACKS} tracks or {LEAST_STEPS} steps.": few,
+        "Hardly any of its particles move.": still,
+        "The edge of the image cuts it.": cut_by_the_image(spots, cells),
+    }
+    return rows.assign(tracks=tracks, steps=counts, reason=np.select([*why.values()], [*why], ""))
 
 
 def _fitted(
@@ -156,11 +152,10 @@ def _fitted(
         rows.loc[used, "reason"] = found = list(reasons(fit))
         if np.mean(np.array(found) != "") < _FEW_ODD:
             break
+    require_membranes(fit)
     forms = unbiased_forms(fit)
-    at, steps = forms.fit.at, likelihood.steps
-    tracks = likelihood.mobility(at), steps, likelihood.field(at), likelihood.attribution(at)
-    _require_membranes(at, *tracks)
-    kinetics = fit_kinetics(*tracks).on_surface(
+    require_tops(at := forms.fit.at)
+    kinetics = fit_kinetics(*likelihood.motion(at)).on_surface(
         np.median(areas(at.cells) / volumes(at.cells)) / 3,
         forms.height_error,
         at.loses_side,
@@ -182,24 +177,6 @@ def _fitted(
             "With few tracks, a cell's height is mostly that of the common form.",
         ],
     }
-
-
-def _require_membranes(
-    at: FieldParameters, mobility: Mobility, steps: Steps, field: Array, seen: Attribution
-) -> None:
-    require_foreshortening(field, steps, True)
-    _, width, height, _ = np.median(semi_axes(at.cells), axis=1)
-    free = free_diffusion_check(mobility, steps, field, seen)
-    upright = Check(
-        "height over width",
-        height / width,
-        _TALLEST,
-        "The spots crowd the cells' rims so much that their tops and bottoms must be out of focus. "
-        "Focus so that the rim and one whole side are seen.",
-    )
-    for check in (upright, *curvature_checks(at.scales, height, height**2 / width), free):
-        if not check.passed:
-            raise FitError(check.remedy)
 
 
 def _measured(rows: "DataFrame", used: Array, forms: Forms, scale: float) -> "DataFrame":
@@ -224,6 +201,6 @@ def _use_own_surface(rows: "DataFrame", cell: int, spots: Spots, attrs: dict[Any
         shape = shape_of(spots, attrs)
     except FitError:
         return
-    sizes = [shape.diagnostics[side] for side in _MEASURES[:3]]
+    sizes = [shape.diagnostics[side] for side in _SIDES]
     measures = [*sizes, shape.area, *shape.area_interval, shape.volume, *shape.volume_interval]
     rows.loc[cell, [*_MEASURES, "model", "reason"]] = [*measures, "own surface", ""]

@@ -1,13 +1,10 @@
 """Where in the image the cell lies, and a first guess at its surface."""
 
 import numpy as np
-from scipy import ndimage, sparse
-from scipy.sparse.csgraph import connected_components
-from scipy.spatial import KDTree
+from scipy import ndimage
 
 from pushforward.arrays import Array
 from pushforward.shape.lattice import Lattice
-from pushforward.shape.spots import Spots, View
 
 
 def footprint(points: Array) -> float:
@@ -19,16 +16,6 @@ def footprint(points: Array) -> float:
 def width_of(points: Array) -> float:
     """That of a cylinder whose spots have this spread across their principal axis."""
     return float(np.sqrt(8 * max(np.linalg.eigvalsh(np.cov(points.T, bias=True))[0], 0)))
-
-
-def patches(spots: Spots) -> Array:
-    """A label for each spot. Patches are parted by gaps too wide to be chance."""
-    points = View.of(spots.xy).inward(spots.xy)
-    pixel = max(np.sqrt(footprint(points) * max(1 / spots.tracks, 1e-3)) / 2, 1e-3)
-    pixels, pixel_of = np.unique(np.round(points / pixel) @ [1, 1j], return_inverse=True)
-    pairs = KDTree(np.c_[pixels.real, pixels.imag]).query_pairs(3.1, output_type="ndarray")
-    graph = sparse.coo_array((np.ones(len(pairs)), pairs.T), shape=(len(pixels),) * 2)
-    return connected_components(graph, directed=False)[1][pixel_of]
 
 
 def inflate(lattice: Lattice, points: Array, tracks: int) -> Array:

@@ -11,16 +11,12 @@ import numpy as np
 
 from pushforward.arrays import Array
 from pushforward.errors import FitError
-from pushforward.numerics.optimize import Quadratic, minimise, solve_positive
+from pushforward.numerics.optimize import Minimum, Quadratic, minimise, solve_positive
 from pushforward.progress import announce
 from pushforward.shape.diffusion.fit import MIN_STEPS, usable_steps
 from pushforward.shape.diffusion.focus import WINDOW_PRECISIONS
 from pushforward.shape.diffusion.foreshortening import design_effect
-from pushforward.shape.diffusion.mobility import (
-    MOST_SPECIES,
-    Mobility,
-    further_species,
-)
+from pushforward.shape.diffusion.mobility import MOST_SPECIES, Mobility, further_species
 from pushforward.shape.outline import width_of
 from pushforward.shape.rods import FORM, FieldLikelihood, FieldParameters
 from pushforward.shape.spots import Spots, Steps
@@ -33,6 +29,8 @@ _FIRST_SPREADS = np.array([0.5, 0.2, 0.1, 0.2, 0.05])
 _LEAST_SPREADS = np.array([0.05, 0.03, 0.03, 0.1, 0.01])
 # Of the quick terms of the drift, which are about a tenth of a radius.
 _BUMP_PRECISION = 100
+# The ridge on a first guess at the bend, for each step. It keeps short cells, and those with under
+# a thousand steps, nearly straight, since a few tracks that lie askew would pass for a bend.
 _STRAIGHT = 0.5
 _ROUNDS, _STEPS_PER_ROUND = 3, 5
 
@@ -116,18 +114,22 @@ class FieldFit:
     def cost(self) -> float:
         return float(self.costs(self.at).sum())
 
-    def improved(self) -> "FieldFit":
-        """After Newton steps, with an EM step for the spreads."""
-        found = minimise(
+    def descent(self, most_steps: int) -> Minimum["FieldFit"]:
+        """Newton steps, under the same spreads."""
+        return minimise(
             self,
             lambda fit: fit.cost,
             lambda fit: fit.model,
             FieldFit.moved,
             tolerance=0.02 * len(self.at.own),
-            most_steps=_STEPS_PER_ROUND,
+            most_steps=most_steps,
             damping=0.01,
             least_damping=1e-3,
         )
+
+    def improved(self) -> "FieldFit":
+        """After Newton steps, with an EM step for the spreads."""
+        found = self.descent(_STEPS_PER_ROUND)
         doubts = np.linalg.inv(found.model.blocks).diagonal(axis1=1, axis2=2)  # type: ignore[attr-defined]
         squares = np.sum(found.point.at.own**2 + doubts, axis=0)[FORM] + 2 * _FIRST_SPREADS**2
         spreads = np.maximum(np.sqrt(squares / (len(doubts) + 2)), _LEAST_SPREADS)
@@ -186,7 +188,7 @@ def refined(drift: StageDrift, spots: Spots) -> StageDrift:
 
 def fit_population(likelihood: FieldLikelihood) -> FieldFit:
     """In units in which a cell's radius is about 1."""
-    start = _start(likelihood)
+    start = first_guess(likelihood)
     fit = FieldFit(likelihood, start, np.maximum(_FIRST_SPREADS, start.own[:, FORM].std(axis=0)))
     for round_ in range(_ROUNDS):
         announce(f"Fitting the outlines (round {round_ + 1})")
@@ -197,24 +199,24 @@ def fit_population(likelihood: FieldLikelihood) -> FieldFit:
                 break
             shared = np.r_[fit.at.shared[: -len(fit.at.scales)], scales]
             fit = replace(fit, at=fit.at._replace(shared=shared))
-        if not mobility.mobile.all():
-            # Immobile particles may be stuck to the glass beside a cell, so they outline nothing.
-            moving = mobility.mobile @ likelihood.chances(likelihood.terms(fit.at)[0])
-            fit = replace(fit, likelihood=replace(likelihood, weights=likelihood.weights * moving))
-        fit = fit.improved()
+        # Immobile particles may be stuck to the glass beside a cell, so they outline nothing.
+        chances = likelihood.chances(likelihood.terms(fit.at)[0])
+        moving = mobility.mobile @ chances if round_ else ~likelihood.steps.stuck
+        weighted = replace(likelihood, weights=likelihood.weights * moving)
+        fit = replace(fit, likelihood=weighted).improved()
     return fit
 
 
-def _start(likelihood: FieldLikelihood) -> FieldParameters:
+def first_guess(likelihood: FieldLikelihood) -> FieldParameters:
     """Round rods along each cell's principal axis, a little larger than its cloud of steps."""
     steps, cells = likelihood.steps, []
-    for points in likelihood.split(steps.middle):
+    for middles, stuck in zip(*map(likelihood.split, (steps.middle, steps.stuck)), strict=True):
+        points = middles[~stuck] if np.sum(~stuck) > LEAST_TRACKS else middles
         axes = np.linalg.eigh(np.cov(points.T))[1][:, ::-1]
         axes[:, 1] = -axes[1, 0], axes[0, 0]
         along, across = (points @ axes).T
         low, high = np.quantile(along, [0.003, 0.997])
         parabola = (along - (low + high) / 2) ** 2 - (high - low) ** 2 / 12
-        # A ridge keeps short cells, and those with few tracks, straight.
         centred, ridge = parabola - parabola.mean(), _STRAIGHT * (len(points) + 1000)
         bend = centred @ across / (centred @ centred + ridge)
         near, far = np.quantile(across - bend * parabola, [0.02, 0.98])

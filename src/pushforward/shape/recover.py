@@ -11,14 +11,14 @@ from pushforward.diagnostics import Check
 from pushforward.errors import FitError
 from pushforward.progress import announce
 from pushforward.shape.diffusion.fit import fit_diffusion
-from pushforward.shape.outline import footprint, patches, width_of
+from pushforward.shape.outline import footprint, width_of
 from pushforward.shape.pixel_locking import unlocked
 from pushforward.shape.population import refined
 from pushforward.shape.result import Shape, spots_of
 from pushforward.shape.rotation.axis import fit_rotation, misfit
 from pushforward.shape.rotation.in_plane import circles, fit_in_plane, in_plane_rotation
 from pushforward.shape.rotation.structure_from_motion import fit_structure
-from pushforward.shape.segmentation import cells_of
+from pushforward.shape.segmentation import cells_of, stuck_tracks
 from pushforward.shape.spots import Spots, View
 from pushforward.shape.stage_drift import StageDrift
 from pushforward.shape.summary import summarise
@@ -143,14 +143,16 @@ def holds_several_cells(table: "DataFrame") -> bool:
     spots = spots.where(spots.linked)
     if spots.tracks < MIN_TRACKS or _drifts(spots.seen_in(View.of(spots.xy))):
         return False
-    sizes = np.sort(np.bincount(cells_of(spots)))
+    sizes = np.sort(np.bincount(cells_of(spots, stuck_tracks(spots))))
     return bool(sizes[:-1][sizes[:-1] >= MIN_TRACKS].sum() > 0.1 * spots.tracks)
 
 
 def _one_cell(spots: Spots) -> tuple[Spots, list[str]]:
     """The spots of the one patch that holds most of them."""
     _require_enough(spots)
-    patch = patches(spots)
+    # A wrong link may lead far from the cell, and only its own spots are then left out.
+    pieces = spots.cut_at_jumps()
+    patch = cells_of(pieces, stuck_tracks(pieces))[pieces.track]
     shares = np.bincount(patch) / len(spots)
     if np.sort(shares)[:-1].max(initial=0) > 0.1 or shares.max() < 0.7:
         centres = [spots.xy[patch == k].mean(axis=0) for k in np.argsort(-shares)[:3] if shares[k]]

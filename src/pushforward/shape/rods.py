@@ -10,8 +10,8 @@ where u runs along its axis, an arc of curvature 2 × bend, and v across.
 Moves and places have the likelihood of a single cell.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,21 +20,19 @@ from scipy.special import softmax
 
 from pushforward.arrays import Array
 from pushforward.shape.diffusion.focus import log_detection
-from pushforward.shape.diffusion.mobility import (
-    Attribution,
-    Mobility,
-)
+from pushforward.shape.diffusion.likelihood import derivatives
+from pushforward.shape.diffusion.mobility import Attribution, Mobility
 from pushforward.shape.projection import sheets_seen
 from pushforward.shape.spots import Steps, summing
 from pushforward.shape.stage_drift import DRIFT_DEGREE
 
 # A cell's parameters are x, y, angle, the logs of L, W, H/W and C/W, and its bend.
-FORM = slice(3, 8)
+FORM, _SIZES = slice(3, 8), slice(3, 7)
 _WINDOW = 5 + 2 * DRIFT_DEGREE
 # The quadrature: fractions of the way to the rim, crowded around it, and directions on a cap.
 _EDGES = np.r_[np.sin(np.linspace(0, 1.1, 16)), np.linspace(0.91, 1.09, 19), 1.12, 1.16, 1.22, 1.3]
 _DIRECTIONS = np.pi / 2 * (np.arange(4) + 0.5) / 4
-_NUDGE = 1e-6
+_RADII = (_EDGES[1:] + _EDGES[:-1]) / 2
 
 
 class FieldParameters(NamedTuple):
@@ -114,36 +112,66 @@ class FieldLikelihood:
     def mobility(self, at: FieldParameters) -> Mobility:
         return Mobility(at.scales, float(np.exp(2 * at.shared[1:3].sum())))
 
-    def _in_cells(self, at: FieldParameters) -> tuple[Array, Array, Array]:
-        """Each step's place along its cell's axis and across it, and the gradient of the first."""
-        cells = at.cells
-        origins = (self.steps.middle - self.clock @ at.drift - cells[self.cell, :2]) @ [1, 1j]
-        turns, shifts = np.exp(1j * cells[:, 2]), 1j * cells[:, 7] * semi_axes(cells)[0] ** 2 / 3
-        turns, curvatures = turns[self.cell], 2 * cells[self.cell, 7] + 1e-7
+    def regrouped(self, cell: Array) -> "FieldLikelihood":
+        """With the steps in these cells instead, and without those in cell −1."""
+        rows = np.argsort(cell, kind="stable")[np.sum(cell < 0) :]
+        steps = self.steps.where(rows)
+        return FieldLikelihood(steps, cell[rows], self.clock[rows], self.weights[rows])
+
+    @cached_property
+    def _counts(self) -> Array:
+        return np.bincount(self.cell)
+
+    def _by_step(self, values: Array) -> Array:
+        """From (…, cells) to (…, steps)."""
+        return values.repeat(self._counts, axis=-1)
+
+    def _places(self, at: FieldParameters) -> Array:
+        """Of the steps without the drift, (2, n)."""
+        return np.ascontiguousarray((self.steps.middle - self.clock @ at.drift).T)
+
+    def _geometry(self, cells: Array, places: Array) -> Array:
+        """At each step F, its slopes in the image, and F / H², for parameters (8, cells)."""
+        (length, width, height, cap), angle, bend = semi_axes(cells.T), cells[2], cells[7]
+        x, y = places - self._by_step(cells[:2])
+        cos, sin, shift, curvature, straight, by_width, by_cap, top = self._by_step(
+            np.array([
+                *(np.cos(angle), np.sin(angle), bend * length**2 / 3, 2 * bend + 1e-7),
+                *(length - cap, 1 / width, 1 / cap, height**2),
+            ])
+        )  # fmt: skip
+        x, y = cos * x + sin * y, cos * y - sin * x + shift
         # From the centre of the circle on which the axis lies, in radii of that circle.
-        radial = 1 + 1j * curvatures * (flat := origins / turns + shifts[self.cell])
-        return (
-            np.angle(radial) / curvatures,
-            (2 * flat.imag - curvatures * np.abs(flat) ** 2) / (1 + np.abs(radial)),
-            turns / radial.conj(),
-        )
+        outward, sideways = 1 - curvature * y, curvature * x
+        radius = np.sqrt(outward**2 + sideways**2)
+        u = np.arctan2(sideways, outward) / curvature
+        across = (2 * y - curvature * (x**2 + y**2)) / (1 + radius) * by_width
+        along = np.copysign(np.maximum(np.abs(u) - straight, 0), u) * by_cap
+        by_u, by_v = along * by_cap / radius, across * by_width
+        cos, sin = cos * outward - sin * sideways, sin * outward + cos * sideways
+        relative, factor = 1 - across**2 - along**2, -2 * top / radius
+        slopes = factor * (cos * by_u - sin * by_v), factor * (sin * by_u + cos * by_v)
+        return np.array([top * relative, *slopes, relative])
 
     def field(self, at: FieldParameters) -> Array:
         """F and its slopes in the image, at each step."""
-        (u, v, forwards), sizes = self._in_cells(at), semi_axes(at.cells)
-        length, width, height, cap = sizes[:, self.cell]
-        along, across = np.copysign(np.maximum(np.abs(u) - length + cap, 0), u) / cap, v / width
-        slope = -2 * forwards * (along / cap + 1j * across / (width * np.abs(forwards)))
-        return height**2 * np.array([1 - across**2 - along**2, slope.real, slope.imag])
+        return self._geometry(at.cells.T, self._places(at))[:3]
 
     def terms(self, at: FieldParameters) -> tuple[Array, Array]:
         """The log likelihood of each move by species, (species, n), and of each place."""
-        mobility, field = self.mobility(at), self.field(at)
+        geometry = self._geometry(at.cells.T, self._places(at))
+        terms = self._local_terms(at, geometry[:3], at.scales)
+        # Relative to each cell's own height, or a cell could tune its detection by its form.
+        seen = log_detection(at.window, geometry[3])
+        rings = _ring_masses(at, at.cells[:, _SIZES].T, np.array(self.mobility(at).rim))
+        return terms[:-1], terms[-1] + seen - self._by_step(_log_visible(rings, at.window))
+
+    def _local_terms(self, at: FieldParameters, field: Array, scales: Array) -> Array:
+        """For each species the log likelihood of the move, and last the log density of places."""
+        mobility = replace(self.mobility(at), scales=scales)
         moves, density = mobility.log_terms(field, self.steps, True)
         moves = moves[:, 0] + mobility.log_shares[:, None] / self.steps.track_lengths
-        # Relative to each cell's own height, or a cell could tune its detection by its form.
-        seen = log_detection(at.window, field[0] / semi_axes(at.cells)[2][self.cell] ** 2)
-        return moves, np.log(density[0] / self._visible_areas(at)[self.cell]) + seen
+        return np.vstack([moves, np.log(density)])
 
     def values(self, at: FieldParameters) -> Array:
         """Of each cell."""
@@ -153,12 +181,14 @@ class FieldLikelihood:
 
     def split(self, values: Array) -> list[Array]:
         """The steps' values, cell by cell."""
-        return np.split(values, np.flatnonzero(np.diff(self.cell)) + 1)
+        return np.split(values, self._counts.cumsum()[:-1])
 
-    def attribution(self, at: FieldParameters) -> Attribution:
-        mobility = self.mobility(at)
-        moves = mobility.log_terms(self.field(at), self.steps, True)[0]
-        return mobility.attribute(moves, self.chances(self.terms(at)[0])[:, None], self.steps)
+    def motion(self, at: FieldParameters) -> tuple[Mobility, Steps, Array, Attribution]:
+        """The steps with their law, the field at them, and their species."""
+        mobility, field = self.mobility(at), self.field(at)
+        moves = mobility.log_terms(field, self.steps, True)[0]
+        seen = mobility.attribute(moves, self.chances(self.terms(at)[0])[:, None], self.steps)
+        return mobility, self.steps, field, seen
 
     def chances(self, moves: Array) -> Array:
         """Of each species for each step."""
@@ -169,29 +199,53 @@ class FieldLikelihood:
 
         Cells do not interact, so one forward difference serves a parameter of all of them.
         """
-        moves, places = self.terms(at)
-        chances, common = self.chances(moves), np.eye(len(at.shared))[_WINDOW:]
-        trials = [at._replace(own=at.own + _NUDGE * unit) for unit in np.eye(8)]
-        trials += [at._replace(shared=at.shared + _NUDGE * unit) for unit in common]
-        changes = np.array(
-            [[np.sum(chances * (m - moves), 0), p - places] for m, p in map(self.terms, trials)]
-        ).transpose(1, 2, 0)
+        places, none = self._places(at), np.zeros(0)
+        geometry, moved = derivatives(
+            lambda cells, _: self._geometry(cells, places), at.cells.T, none
+        )
+        terms, slopes = derivatives(partial(self._local_terms, at), geometry[:3], at.scales)
+        by_move = np.einsum("ksn,sn->kn", slopes[:, :-1], self.chances(terms[:-1]))
+        own = np.einsum("kfn,tfn->tkn", moved[:, :3], np.array([by_move[:3], slopes[:3, -1]]))
+        shared = np.zeros((2, len(at.shared) - _WINDOW, len(self.steps)))
+        shared[:, len(at.window) :] = by_move[3:], slopes[3:, -1]
+        seen = derivatives(
+            lambda height, window: log_detection(window, height[0]), geometry[3:], at.window
+        )[1]
+        own[1] += seen[0] * moved[:, 3]
+        shared[1, : len(at.window)] = seen[1:]
+        by_sizes, by_shared = self._visible_slopes(at)
+        own[1, _SIZES] -= self._by_step(by_sizes)
+        shared[1] -= self._by_step(by_shared)
         # The common form moves every cell as its own departure does, and drift as its place does.
-        drift = (self.clock[:, :, None] * changes[..., None, :2]).reshape(2, len(self.steps), -1)
-        parts = [changes[..., :8], changes[..., FORM], drift, changes[..., 8:]]
-        return tuple(np.dstack(parts) / _NUDGE)
+        drift = (self.clock.T[:, None] * own[:, None, :2]).reshape(2, -1, len(self.steps))
+        return tuple(np.hstack([own, own[:, FORM], drift, shared]).mT)
 
-    def _visible_areas(self, at: FieldParameters) -> Array:
-        """Each cell's integral of the density of places, in polar coordinates on the caps."""
-        length, width, height, cap = semi_axes(at.cells)[..., None, None]
-        radii, angles = (_EDGES[1:] + _EDGES[:-1]) / 2, np.r_[np.pi / 2, _DIRECTIONS][:, None]
-        slopes = -2 * radii * np.cos(angles) / cap, -2 * radii * np.sin(angles) / width
-        field = height**2 * np.array(np.broadcast_arrays(1 - radii**2, *slopes))
-        sides = 4 * (length - cap) * width + 0 * radii
-        caps = np.repeat(2 * np.pi * cap * width * radii / len(_DIRECTIONS), len(_DIRECTIONS), 1)
-        sizes, (blur, sag) = np.hstack([sides, caps]) * np.diff(_EDGES), self.mobility(at).rim
-        # Extra blur lets the nodes resolve the rim, and keeps its mass.
-        blur = np.hypot(blur, 0.007 * np.exp(at.shared[1]))
-        density = sheets_seen(field.reshape(3, -1), 0.0, blur, sag)[0].reshape(sizes.shape)
-        seen = np.exp(log_detection(at.window, 1 - radii**2))
-        return np.sum(sizes * density * seen, axis=(1, 2))
+    def _visible_slopes(self, at: FieldParameters) -> tuple[Array, Array]:
+        """Of each cell's log visible area: by its sizes, and by the window and the scales."""
+        none = np.zeros((0, 1))
+        rim, by_scales = derivatives(
+            lambda _, scales: np.array(Mobility(scales).rim), none, at.scales
+        )
+        rings, slopes = derivatives(partial(_ring_masses, at), at.cells[:, _SIZES].T, rim)
+        by_window = derivatives(lambda _, window: _log_visible(rings, window), none, at.window)[1]
+        seen = np.exp(log_detection(at.window, 1 - _RADII**2))
+        slopes = slopes @ seen / (rings @ seen)
+        return slopes[:-2], np.vstack([*by_window, by_scales @ slopes[-2:]])
+
+
+def _ring_masses(at: FieldParameters, log_sizes: Array, rim: Array) -> Array:
+    """The integral of the density of places over each ring of each cell, polar on the caps."""
+    length, width, height, cap = semi_axes(np.pad(log_sizes.T, ((0, 0), (3, 1))))[..., None, None]
+    angles = np.r_[np.pi / 2, _DIRECTIONS][:, None]
+    slopes = -2 * _RADII * np.cos(angles) / cap, -2 * _RADII * np.sin(angles) / width
+    field = height**2 * np.array(np.broadcast_arrays(1 - _RADII**2, *slopes))
+    # Extra blur lets the nodes resolve the rim, and keeps its mass.
+    blur = np.hypot(rim[0], 0.007 * np.exp(at.shared[1]))
+    density = sheets_seen(field.reshape(3, -1), 0.0, blur, rim[1])[0].reshape(field.shape[1:])
+    sides = 4 * (length - cap) * density[:, :1]
+    caps = 2 * np.pi * cap * _RADII * density[:, 1:].mean(axis=1, keepdims=True)
+    return (width * (sides + caps))[:, 0] * np.diff(_EDGES)
+
+
+def _log_visible(rings: Array, window: Array) -> Array:
+    return np.log(rings @ np.exp(log_detection(window, 1 - _RADII**2)))

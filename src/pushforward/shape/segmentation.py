@@ -16,8 +16,6 @@ _SOUGHT, _ENDS = 24, (0.0, 0.5, 1.0)
 # In usual widths of a cell: the widest gap within one, and how far its rim may lie beyond the
 # particles that move. That is further, the fewer they are.
 _WIDEST_GAP, _MARGIN, _SPARSE_MARGIN = 1.4, 0.08, 6.0
-# So many steps show whether a particle is stuck.
-_TELLING_STEPS = 4
 _ANGLES = 2 * np.pi * np.arange(96) / 96
 _DIRECTIONS = np.array([np.cos(_ANGLES), np.sin(_ANGLES)])
 # A band across a cell holds at least this share of the tracks that its width suggests, even where a
@@ -25,15 +23,13 @@ _DIRECTIONS = np.array([np.cos(_ANGLES), np.sin(_ANGLES)])
 _THINNEST, _MOST_LACKING = 0.5, 4.0
 
 
-def cells_of(spots: Spots) -> Array:
+def cells_of(spots: Spots, stuck: Array) -> Array:
     """A label for each track. One that is on no cell has a label of its own.
 
     Particles also stick to the glass between cells. So those that move outline the cells, and the
-    others belong to a cell only if they lie within its outline.
+    `stuck` belong to a cell only if they lie within its outline.
     """
-    stuck = stuck_tracks(spots)
-    if np.sum(~stuck) <= _NEIGHBOURS:
-        stuck[:] = False
+    stuck = stuck & (np.sum(~stuck) > _NEIGHBOURS)
     moving = spots.where(~stuck[spots.track])
     found, width = _linked(moving)
     found = _parted(reaches := _reaches(moving), found)
@@ -52,7 +48,7 @@ def cells_of(spots: Spots) -> Array:
 def stuck_tracks(spots: Spots) -> Array:
     stuck = np.zeros(spots.tracks, bool)
     if len(steps := Steps.of(spots, spots.stride)):
-        stuck[steps.track] = steps.stay_put & (steps.track_lengths >= _TELLING_STEPS)
+        stuck[steps.track] = steps.stuck
     return stuck
 
 
@@ -101,10 +97,14 @@ def _parted(reaches: Array, labels: Array) -> Array:
             continue
         ranks = np.argsort(lows[group], axis=0)
         low, high = (np.take_along_axis(ends[group], ranks, 0) for ends in (lows, highs))
-        gaps = low[1:] - np.maximum.accumulate(high)[:-1]
-        shares = (gaps > 0) * (gaps + np.mean(high - low, axis=0)) / (high.max(0) - low[0] + 1e-300)
-        last, direction = np.unravel_index(shares.argmax(), shares.shape)
-        if _THINNEST * len(group) * shares.max() > np.log(len(group)) + _MOST_LACKING:
+        reached, end = np.maximum.accumulate(high)[:-1], high.max(axis=0)
+        gaps, before = low[1:] - reached, np.arange(1, len(group))[:, None]
+        # Labels may thin out towards one end, so the sparsest of the sides and the whole counts.
+        spacings = np.maximum((reached - low[0]) / before, (end - low[1:]) / before[::-1])
+        spacings = np.maximum(spacings, (end - low[0]) / len(group)) + 1e-300
+        lacking = _THINNEST * (gaps > 0) * (gaps + np.mean(high - low, axis=0)) / spacings
+        last, direction = np.unravel_index(lacking.argmax(), lacking.shape)
+        if lacking.max() > np.log(len(group)) + _MOST_LACKING:
             groups += np.split(group[ranks[:, direction]], [last + 1])
             parted[groups[-1]], count = count, count + 1
     return parted

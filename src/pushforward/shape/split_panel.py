@@ -9,6 +9,7 @@ dealt into two cells, and can be subtracted: the split-panel jackknife (Dhaene a
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import expit, softmax
@@ -33,7 +34,9 @@ _LEFT_OVER = 0.4
 # Turgor makes walled cells round in section, and others may have any. These are the standard
 # deviations of the log of height over width in the two cases, which are taken as equally likely.
 _SECTIONS = np.array([0.015, 0.3])
-_HEIGHT = 5
+# So many cells show the bias and a lost side to well within the errors of the model.
+_MOST_JUDGED = 200
+_HEIGHT, _MOST_STEPS = 5, 10
 
 
 @dataclass(frozen=True)
@@ -54,9 +57,8 @@ class Forms:
     def errors(self, measure: Callable[[Array], Array]) -> Array:
         """The standard error of the log of a measure of each cell, with the common form's share."""
         at, model = self.at, self.fit.model
-        slopes = derivatives(lambda cells, _: np.log(measure(cells.T)), at.cells.T, np.zeros(0))[
-            1
-        ].T
+        _, slopes = derivatives(lambda cells, _: np.log(measure(cells.T)), at.cells.T, np.zeros(0))
+        slopes = slopes.T
         own = np.linalg.solve(model.blocks, slopes[..., None])[..., 0]
         shared = np.pad(slopes[:, FORM], ((0, 0), (0, len(at.shared) - 5)))
         shared -= np.einsum("ci,cij->cj", own, model.links)
@@ -64,28 +66,49 @@ class Forms:
         return np.sqrt(variances + self.doubt * slopes[:, _HEIGHT] ** 2)
 
 
+class _Bias(NamedTuple):
+    """In the mean of a cell's parameters, and in the log of the steps' spread."""
+
+    form: Array
+    spread: float
+
+
 def unbiased_forms(even: FieldFit) -> Forms:
     """With or without a lost side, whichever is likelier."""
     announce("Fitting halves of the cells' tracks")
-    lost = _with_window(even)
-    dealt, tracks = _dealt(even.likelihood)
+    judged = _sample(even)
+    lost = _with_window(judged)
+    dealt = _dealt(judged.likelihood)
     halves = [
         _refitted(FieldFit(dealt, fit.at._replace(own=fit.at.own.repeat(2, axis=0)), fit.spreads))
-        for fit in (even, lost)
+        for fit in (judged, lost)
     ]
-    without, within = (
-        _corrected(fit, half, tracks) for fit, half in zip((even, lost), halves, strict=True)
-    )
+    without, within = _bias(judged, halves[0]), _bias(lost, halves[1])
     # Twice as many cells that each hug twice as much gain four times as much by it.
-    gain = even.cost - lost.cost
+    gain = judged.cost - lost.cost
     hugging = max(halves[0].cost - halves[1].cost - gain, 0) / 3
     odds = (gain - hugging) / _OVERCOUNT - _WINDOW_PRICE - _LEFT_OVER * hugging
-    if np.median(tracks) < 2 * LEAST_TRACKS:
+    if np.median(_tracks(even)) < 2 * LEAST_TRACKS:
         # Halves so small hug no more than the wholes do, and the two models cannot be told apart.
         odds = 0
-    change = np.mean(within.at.cells[:, _HEIGHT] - without.at.cells[:, _HEIGHT])
-    chosen = within if odds > 0 else without
-    return _rounded(replace(chosen, doubt=chosen.doubt + expit(-abs(odds)) * change**2))
+    change = (lost.at.cells - within.form - judged.at.cells + without.form)[:, _HEIGHT].mean()
+    doubt = expit(-abs(odds)) * change**2
+    if odds <= 0:
+        return _rounded(_corrected(even, without, doubt))
+    if judged is not even:
+        lost = _refitted(replace(even, at=lost.at._replace(own=even.at.own)))
+    return _rounded(_corrected(lost, within, doubt))
+
+
+def _sample(fit: FieldFit) -> FieldFit:
+    """The fit of an even spread of the cells, if they are many."""
+    count = len(fit.at.own)
+    if count <= _MOST_JUDGED:
+        return fit
+    chosen, numbers = np.arange(_MOST_JUDGED) * count // _MOST_JUDGED, np.full(count, -1)
+    numbers[chosen] = np.arange(_MOST_JUDGED)
+    likelihood = fit.likelihood.regrouped(numbers[fit.likelihood.cell])
+    return _refitted(FieldFit(likelihood, fit.at._replace(own=fit.at.own[chosen]), fit.spreads))
 
 
 def _rounded(forms: Forms) -> Forms:
@@ -107,40 +130,33 @@ def _with_window(even: FieldFit) -> FieldFit:
     return _refitted(min(starts, key=lambda start: start.cost))
 
 
-def _dealt(likelihood: FieldLikelihood) -> tuple[FieldLikelihood, Array]:
-    """With each cell's tracks dealt in turn into two cells; and how many tracks each cell has."""
+def _dealt(likelihood: FieldLikelihood) -> FieldLikelihood:
+    """With each cell's tracks dealt in turn into two cells."""
     steps, cell = likelihood.steps, likelihood.cell
     firsts = np.flatnonzero(steps.place == 0)
     # By time, which neither a track's label nor its place on the cell decides.
-    turn = np.argsort(
-        np.lexsort((steps.squares[firsts], likelihood.clock[firsts, 0], cell[firsts]))
-    )
-    half = 2 * cell + (turn % 2)[np.cumsum(steps.place == 0) - 1]
-    order = np.argsort(half, kind="stable")
-    dealt = replace(
-        likelihood,
-        steps=steps.where(order),
-        cell=half[order],
-        clock=likelihood.clock[order],
-        weights=likelihood.weights[order],
-    )
-    return dealt, np.bincount(cell[firsts])
+    order = np.lexsort((steps.squares[firsts], likelihood.clock[firsts, 0], cell[firsts]))
+    return likelihood.regrouped(2 * cell + (np.argsort(order) % 2)[np.cumsum(steps.place == 0) - 1])
+
+
+def _tracks(fit: FieldFit) -> Array:
+    return np.bincount(fit.likelihood.cell[fit.likelihood.steps.place == 0])
 
 
 def _refitted(fit: FieldFit) -> FieldFit:
-    """Under the same spreads, so that costs compare."""
-    for _ in range(2):
-        fit = replace(fit.improved(), spreads=fit.spreads)
-    return fit
+    return fit.descent(_MOST_STEPS).point
 
 
-def _corrected(fit: FieldFit, half: FieldFit, tracks: Array) -> Forms:
-    bias = np.zeros(8)
-    bias[FORM] = half.at.cells[:, FORM].mean(axis=0) - fit.at.cells[:, FORM].mean(axis=0)
-    # Each outline hugs its own tracks, but the height is mostly the common form's.
-    shares = np.ones_like(fit.at.own)
-    shares[:, 3:5] = 1 / (tracks * np.mean(1 / tracks))[:, None]
-    doubt = _MODEL_ERRORS[fit.at.loses_side] ** 2 + (_LEFT_OVER * bias[_HEIGHT]) ** 2
+def _bias(fit: FieldFit, half: FieldFit) -> _Bias:
+    form = np.zeros(8)
+    form[FORM] = half.at.cells[:, FORM].mean(axis=0) - fit.at.cells[:, FORM].mean(axis=0)
     spreads = [one.likelihood.mobility(one.at).spreads.max() for one in (half, fit)]
-    at = fit.at._replace(own=fit.at.own - shares * bias)
-    return Forms(fit, at, doubt, float(np.log(spreads[0] / spreads[1])))
+    return _Bias(form, float(np.log(spreads[0] / spreads[1])))
+
+
+def _corrected(fit: FieldFit, bias: _Bias, doubt: float) -> Forms:
+    # Each outline hugs its own tracks, but the height is mostly the common form's.
+    shares, tracks = np.ones_like(fit.at.own), _tracks(fit)
+    shares[:, 3:5] = 1 / (tracks * np.mean(1 / tracks))[:, None]
+    doubt += _MODEL_ERRORS[fit.at.loses_side] ** 2 + (_LEFT_OVER * bias.form[_HEIGHT]) ** 2
+    return Forms(fit, fit.at._replace(own=fit.at.own - shares * bias.form), doubt, bias.spread)

@@ -13,6 +13,8 @@ _PIECE_STEPS = 16
 # In so many steps a free particle all but surely wanders further than this: a mean squared distance
 # from the track's centre, in usual squared steps.
 STILL_STEPS, _STILL = 24, 0.25
+# So many steps show whether a particle is stuck.
+_TELLING_STEPS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,6 +183,11 @@ class Steps:
         offsets = self.middle - (gather @ self.middle)[self.track] / counts[:, None]
         wandering = (gather @ np.vecdot(offsets, offsets))[self.track] / counts
         return wandering < _STILL * self.usual_square * np.minimum(counts / STILL_STEPS, 1)
+
+    @property
+    def stuck(self) -> Array:
+        """For each step, whether its track stays put for long enough to tell."""
+        return self.stay_put & (self.track_lengths >= _TELLING_STEPS)
 
     @cached_property
     def summed_noisiness(self) -> Array:

@@ -16,11 +16,11 @@ _JUMP = 25
 
 
 def fit_diffusion(spots: Spots) -> SurfaceFit:
-    steps, notes = usable_steps(_enough(Steps.of(spots, spots.stride)))
+    steps, notes = usable_steps(enough(Steps.of(spots, spots.stride)))
     gather = summing(steps.track)
     alone = _isolated(gather @ steps.middle, gather.sum(axis=1))
     notes += [f"Tracks far from the others, left out: {alone.sum():,}."] * int(alone.any())
-    steps = _enough(steps.where(~alone[steps.track]))
+    steps = enough(steps.where(~alone[steps.track]))
     fitted = fit_foreshortening(steps, spots.stride, isotropic=True)
     fitted.notes += notes
     fitted.lengths["flat_spread"] = np.sqrt(np.sum(steps.move**2) / (2 * steps.lag.sum()))
@@ -54,10 +54,10 @@ def _isolated(sums: Array, counts: Array) -> Array:
     return alone
 
 
-def _enough(steps: Steps) -> Steps:
-    if len(steps) < MIN_STEPS or not steps.move.any():
+def enough(steps: Steps) -> Steps:
+    if (count := np.sum(steps.squares > 0)) < MIN_STEPS:
         raise FitError(
-            f"There are too few spots: {np.sum(steps.move.any(axis=1)):,} steps join successive "
-            f"frames, and at least {MIN_STEPS} are needed. Record more tracks."
+            f"There are too few spots: {count:,} steps join successive frames, and at least "
+            f"{MIN_STEPS} are needed. Record more tracks."
         )
     return steps

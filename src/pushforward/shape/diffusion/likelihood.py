@@ -59,7 +59,8 @@ class SurfaceParameters:
 class StepScores(NamedTuple):
     """Gradients of each stretch's moves, each step's place and each node's expected count.
 
-    The last is per unit of `coverage`, and the count itself is `area` × `coverage`.
+    The last is per unit of `coverage`, and the count itself is `area` × `coverage`. `dimming` is
+    the part of its log's slope by F that is due to detection.
     """
 
     moves: sparse.csr_array
@@ -67,6 +68,7 @@ class StepScores(NamedTuple):
     nodes: sparse.csr_array
     area: Array
     coverage: Array
+    dimming: Array
 
 
 @dataclass(frozen=True)
@@ -212,12 +214,7 @@ class StepLikelihood:
         by_coverage = np.vstack([self._monomials[1][: len(at.coverage)], seen[1:]])
         slopes[0] += area * seen[0]
         nodes = _rows(self.node_basis, slopes, count, area * by_coverage)
-        return StepScores(moves, places, nodes, area, self._coverage(field, at))
-
-    def area_slopes(self, at: SurfaceParameters) -> sparse.csr_array:
-        """Gradients of the area over each node, by the splines and the scales."""
-        slopes = derivatives(self._area, _field(self.node_basis, at), at.scales)[1]
-        return _rows(self.node_basis, slopes, len(at.scales), slopes[:0])
+        return StepScores(moves, places, nodes, area, self._coverage(field, at), seen[0])
 
     def warp_scores(self, at: SurfaceParameters) -> sparse.csr_array:
         """Gradients of each move by M's splines at mirror symmetry, were it on the upper sheet."""
@@ -231,7 +228,7 @@ class StepLikelihood:
         self, at: SurfaceParameters, scores: StepScores
     ) -> tuple[Array, Array, Array]:
         """The gradient, the sum of the scores' outer products, and the curvature that it misses."""
-        moves, places, nodes, area, coverage = scores
+        moves, places, nodes, area, coverage, _ = scores
         gradient = moves.sum(axis=0) + self.weight * (places.sum(axis=0) - coverage @ nodes)
         # Where no spot was seen, only the expected count resists new surface.
         voids = nodes[self._empty] * np.sqrt(coverage / area)[self._empty, None]
@@ -323,6 +320,9 @@ def derivatives(
 ) -> tuple[Array, Array]:
     """The values, and forward differences by each row of the field and by each scale."""
     base, nudge = function(field, scales), 1e-7
-    by_field = [function(field + nudge * unit[:, None], scales) for unit in np.eye(len(field))]
-    by_scales = [function(field, scales + nudge * unit) for unit in np.eye(len(scales))]
-    return base, (np.array(by_field + by_scales) - base) / nudge
+    slopes = np.empty((len(field) + len(scales), *base.shape))
+    for row, unit in enumerate(nudge * np.eye(len(slopes))):
+        moved = field + unit[: len(field), None] if row < len(field) else field
+        np.subtract(function(moved, scales + unit[len(field) :]), base, out=slopes[row])
+    slopes /= nudge
+    return base, slopes

@@ -1,15 +1,17 @@
 """Whether part of the cell is out of focus.
 
 A fit that sees all heights alike explains a lost side by a taller cell with a rippled rim. So each
-window of a grid is judged with every other parameter refitted, to second order.
+window of a grid is judged with every other parameter refitted, to second order. A focus on one side
+and one on the middle are separate maxima of the likelihood, so the best of each kind is fitted.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit, logsumexp, softmax
+from scipy.special import logsumexp, softmax
 
 from pushforward.numerics.optimize import solve_positive
 from pushforward.shape.diffusion.focus import log_detection, window_of
@@ -35,11 +37,11 @@ _ROUND, _TALLER = 0.12, 0.15
 
 
 class _Windows(NamedTuple):
-    """What a grid of windows promises.
+    """What the windows of one kind promise.
 
     Attributes:
         gain: The log of their mean gain in likelihood.
-        change: The root mean square, by their chances, of the change in log volume.
+        change: The mean, by their chances, of the change in log volume.
         start: The parameters with the likeliest.
     """
 
@@ -49,18 +51,23 @@ class _Windows(NamedTuple):
 
 
 def allow_lost_side(likelihood: StepLikelihood, even: PenalisedFit) -> tuple[PenalisedFit, float]:
-    """The likelier of `even` and a fit with a window, and the variance that the other's remaining
-    chance adds to the log volume."""
-    gain, change, start = _judge_windows(likelihood, even)
-    found = even
-    if (gain := gain - _log_prior(likelihood, even.at)) > -_HOPELESS:
-        found = maximise(likelihood, start, even.smoothing, settle=1)
-        evidences = [
-            one.evidence(likelihood) + _log_prior(likelihood, one.at) for one in (found, even)
-        ]
-        gain = evidences[0] - evidences[1]
-        change = np.log(_top(likelihood, found.at) / _top(likelihood, even.at)) / 2
-    return found if gain > 0 else even, float(expit(-abs(gain)) * change**2)
+    """The likeliest of `even` and the fits with a window, and the variance that the others'
+    remaining chances add to the log volume."""
+    kinds, tallness = [*_judge_windows(likelihood, even)], _log_prior(likelihood, even.at)
+    # Second order is the less exact, the larger the gain.
+    bar = max(0, *(kind.gain - tallness for kind in kinds)) / 2 - _HOPELESS
+    models = [(0.0, 0.0, even)]
+    for gain, change, start in kinds:
+        found = even
+        if gain - tallness > bar:
+            found = maximise(likelihood, start, even.smoothing, settle=1)
+            gain = found.evidence(likelihood) - even.evidence(likelihood)
+            gain += _log_prior(likelihood, found.at)
+            change = np.log(_top(likelihood, found.at) / _top(likelihood, even.at)) / 2
+        models.append((gain - tallness - np.log(len(kinds)), change, found))
+    gains, changes, fits = zip(*models, strict=True)
+    best = np.argmax([gain if fit is not even else 0 for gain, _, fit in models])
+    return fits[best], float(softmax(gains) @ (np.array(changes) - changes[best]) ** 2)
 
 
 def _top(likelihood: StepLikelihood, at: SurfaceParameters) -> float:
@@ -73,7 +80,7 @@ def _log_prior(likelihood: StepLikelihood, at: SurfaceParameters) -> float:
     return -((excess / _TALLER) ** 2) / 2
 
 
-def _judge_windows(likelihood: StepLikelihood, even: PenalisedFit) -> _Windows:
+def _judge_windows(likelihood: StepLikelihood, even: PenalisedFit) -> Iterator[_Windows]:
     at, weight = even.at, likelihood.weight
     scores, prior = likelihood.scores(at), even.prior(likelihood)
     _, information, voids = likelihood.newton_system(at, scores)
@@ -92,15 +99,19 @@ def _judge_windows(likelihood: StepLikelihood, even: PenalisedFit) -> _Windows:
     pulls = weight * (summing(of_step) @ scores.places).T @ offsets[:, : of_step.max() + 1].T
     shifts = -solve_positive(replace(even, information=information).curvature(prior + voids), pulls)
     gains = weight * (offsets @ seen - offsets**2 @ seen / 2) - np.sum(pulls * shifts, axis=0) / 2
-    means, best = likelihood.spline_means, gains.argmax()
+    means = likelihood.spline_means
     growths = means @ shifts[: len(means)] / (means @ at.splines[0])
-    # The thickness scales, where a linear step could take it below zero.
-    moved, growth = at.like(at.vector + shifts[:, best]), growths[best]
-    splines = np.exp(growth) * (moved.splines - growth * at.splines)
-    edge, softness, centred = _WINDOWS[best]
-    window = window_of(edge * np.sqrt(np.exp(growth) * top / likelihood.girth), softness, centred)
-    return _Windows(
-        float(logsumexp(gains) - np.log(len(gains))),
-        float(np.sqrt(softmax(gains) @ growths**2) / 2),
-        likelihood.balanced(replace(at, splines=splines, window=window)),
-    )
+    for centred in (False, True):
+        kind = np.flatnonzero([window[2] == centred for window in _WINDOWS])
+        best = kind[gains[kind].argmax()]
+        # The thickness scales, where a linear step could take it below zero.
+        moved, growth = at.like(at.vector + shifts[:, best]), growths[best]
+        splines = np.exp(growth) * (moved.splines - growth * at.splines)
+        edge, softness, _ = _WINDOWS[best]
+        ceiling = edge * np.sqrt(np.exp(growth) * top / likelihood.girth)
+        start = replace(at, splines=splines, window=window_of(ceiling, softness, centred))
+        yield _Windows(
+            float(logsumexp(gains[kind]) - np.log(len(kind))),
+            float(softmax(gains[kind]) @ growths[kind] / 2),
+            likelihood.balanced(start),
+        )
