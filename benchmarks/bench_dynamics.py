@@ -71,14 +71,7 @@ def judge(name, training, y, origins, steps, drive=None, read=None, spread=None)
 
     read, spread = y if read is None else read, spread or y.std(axis=0)
     dynamics, seconds = timed(pf.learn_dynamics, training, inputs=until(len(training)))
-    # Only the band needs the backtest, which takes most of a forecast's time.
-    quick, banded = replace(dynamics, backtest_length=0), slice(None, None, -(-len(origins) // 50))
-    models = np.full(len(origins), quick)
-    models[banded] = dynamics
-    forecasts = [
-        one.forecast(read[:at], steps, inputs=until(at + steps))
-        for one, at in zip(models, origins, strict=True)
-    ]
+    forecasts = [dynamics.forecast(read[:at], steps, inputs=until(at + steps)) for at in origins]
     truth = np.array([y[at : at + steps] for at in origins])
     values, linear, lower, upper = (
         np.array([getattr(one, part) for one in forecasts])
@@ -90,7 +83,7 @@ def judge(name, training, y, origins, steps, drive=None, read=None, spread=None)
         "steps": steps,
         "error": rms((values - truth) / spread),
         "linear": rms((linear - truth) / spread),
-        "coverage": np.mean(((lower <= truth) & (truth <= upper))[banded]),
+        "coverage": np.mean((lower <= truth) & (truth <= upper)),
         "CPU s": seconds["CPU s"],
     }
 

@@ -184,13 +184,22 @@ def test_labels_name_the_cells_and_one_with_few_tracks_gets_a_reason(field):
 
 
 @pytest.mark.slow
+def test_a_field_in_a_narrow_gaussian_focus_is_not_taken_for_tall_cells():
+    film = field_of_rods(16, steps=2000, depth=0.4, fading=0.22)
+    cells = pf.recover_shapes(film.tracks.assign(cell=film.owners))
+    assert cells["volume"].mean() == pytest.approx(film.cells["volume"].mean(), rel=0.12)
+
+
+@pytest.mark.slow
 def test_cells_that_the_image_cuts_get_a_reason(field):
     cells = pf.recover_shapes(field.tracks[field.tracks["y"] < 22.1])
     assert list(cells["reason"].str.contains("edge of the image")) == list(cells["y"] > 20)
 
 
 @pytest.mark.slow
-def test_a_field_without_tops_and_bottoms_is_refused():
+def test_cells_without_tops_and_bottoms_are_refused():
+    with pytest.raises(pf.FitError, match="out of focus"):
+        pf.recover_shape(microscope(depth=0.8).tracks)
     with pytest.raises(pf.FitError, match="out of focus"):
         pf.recover_shapes(field_of_rods(16, steps=1000, depth=0.6).tracks)
 

@@ -9,9 +9,11 @@ from pushforward.arrays import Array
 from pushforward.diagnostics import Check
 from pushforward.errors import FitError
 from pushforward.shape.diffusion.checks import (
+    TOPLESS,
     curvature_checks,
     free_diffusion_check,
     require_foreshortening,
+    top_check,
 )
 from pushforward.shape.population import FieldFit
 from pushforward.shape.rods import FieldParameters, semi_axes
@@ -63,16 +65,13 @@ def require_membranes(fit: FieldFit) -> None:
 
 def require_tops(at: FieldParameters) -> None:
     _, width, height, _ = np.median(semi_axes(at.cells), axis=1)
-    remedy = (
-        "The spots crowd the cells' rims so much that their tops and bottoms must be out of focus. "
-        "Focus so that the rim and one whole side are seen."
-    )
-    _require_curved(at, Check("height over width", height / width, _TALLEST, remedy))
+    upright = Check("height over width", height / width, _TALLEST, TOPLESS)
+    _require_curved(at, upright, top_check(at.window, 1))
 
 
-def _require_curved(at: FieldParameters, further: Check) -> None:
+def _require_curved(at: FieldParameters, *further: Check) -> None:
     _, width, height, _ = np.median(semi_axes(at.cells), axis=1)
-    for check in (*curvature_checks(at.scales, height, height**2 / width), further):
+    for check in (*curvature_checks(at.scales, height, height**2 / width), *further):
         if not check.passed:
             raise FitError(check.remedy)
 

@@ -154,7 +154,8 @@ def _fitted(
             break
     require_membranes(fit)
     forms = unbiased_forms(fit)
-    require_tops(at := forms.fit.at)
+    require_tops(forms.at)
+    at = forms.fit.at
     kinetics = fit_kinetics(*likelihood.motion(at)).on_surface(
         np.median(areas(at.cells) / volumes(at.cells)) / 3,
         forms.height_error,

@@ -22,9 +22,9 @@ from pushforward.shape.diffusion.likelihood import derivatives
 from pushforward.shape.population import LEAST_TRACKS, FieldFit
 from pushforward.shape.rods import FORM, FieldLikelihood, FieldParameters
 
-# Where a fit with a lost side may start: upper edges, whether the focus is centred, and how much of
-# the cells' height over that of round ones is due to it.
-_STARTS = list(product((0.3, 0.5, 0.7, 0.9), (False, True), (0.0, 0.5, 1.0)))
+# Where a fit with a lost side may start: upper edges, whether the focus is centred, and by how much
+# the log height is lowered further.
+_STARTS = list(product((0.3, 0.5, 0.7, 0.9), (False, True), (0.0, 0.1)))
 # Places count up to three times over in the likelihood. A window's three parameters have a price.
 _OVERCOUNT, _WINDOW_PRICE = 3.0, 4.0
 # The error in the log height that remains with unlimited data, without and with a lost side.
@@ -78,11 +78,7 @@ def unbiased_forms(even: FieldFit) -> Forms:
     announce("Fitting halves of the cells' tracks")
     judged = _sample(even)
     lost = _with_window(judged)
-    dealt = _dealt(judged.likelihood)
-    halves = [
-        _refitted(FieldFit(dealt, fit.at._replace(own=fit.at.own.repeat(2, axis=0)), fit.spreads))
-        for fit in (judged, lost)
-    ]
+    halves = _halves(judged, lost)
     without, within = _bias(judged, halves[0]), _bias(lost, halves[1])
     # Twice as many cells that each hug twice as much gain four times as much by it.
     gain = judged.cost - lost.cost
@@ -95,6 +91,8 @@ def unbiased_forms(even: FieldFit) -> Forms:
     doubt = expit(-abs(odds)) * change**2
     if odds <= 0:
         return _rounded(_corrected(even, without, doubt))
+    # The lost side's halves settle slowly, and only now is their bias needed in full.
+    within = _bias(lost, _refitted(halves[1]))
     if judged is not even:
         lost = _refitted(replace(even, at=lost.at._replace(own=even.at.own)))
     return _rounded(_corrected(lost, within, doubt))
@@ -122,12 +120,23 @@ def _rounded(forms: Forms) -> Forms:
 
 
 def _with_window(even: FieldFit) -> FieldFit:
-    excess = max(even.at.cells[:, _HEIGHT].mean(), 0.2)
+    """From cells no taller than round. Tall ones would match the rim's crowding nearly as well."""
+    excess = max(even.at.cells[:, _HEIGHT].mean(), 0)
     starts = (
-        replace(even, at=even.at.with_window(window_of(ceiling, 0.5, centred), share * excess))
-        for ceiling, centred, share in _STARTS
+        replace(even, at=even.at.with_window(window_of(ceiling, 0.5, centred), excess + further))
+        for ceiling, centred, further in _STARTS
     )
     return _refitted(min(starts, key=lambda start: start.cost))
+
+
+def _halves(even: FieldFit, lost: FieldFit) -> tuple[FieldFit, FieldFit]:
+    """Both fits with each cell in two. The outlines hug alike, so the first starts the second."""
+    own = even.at.own.repeat(2, axis=0)
+    first = _refitted(FieldFit(_dealt(even.likelihood), even.at._replace(own=own), even.spreads))
+    change = first.at.shared - even.at.shared
+    shift = even.at._replace(shared=change).with_window(np.zeros(3), 0).shared
+    start = FieldParameters(first.at.own, lost.at.shared + shift, loses_side=True)
+    return first, _refitted(replace(first, at=start))
 
 
 def _dealt(likelihood: FieldLikelihood) -> FieldLikelihood:

@@ -8,6 +8,7 @@ from pushforward.arrays import Array
 from pushforward.diagnostics import Check
 from pushforward.errors import FitError
 from pushforward.shape.diffusion.asymmetry import MOST_IRREGULARITY, irregularity
+from pushforward.shape.diffusion.focus import log_detection
 from pushforward.shape.diffusion.likelihood import StepLikelihood, SurfaceParameters
 from pushforward.shape.diffusion.mobility import Attribution, Mobility
 from pushforward.shape.diffusion.residuals import MOST_UNEVENNESS
@@ -18,6 +19,12 @@ from pushforward.shape.surface_fit import bare_surface_check
 
 # As a share of a step's variance: the covariance that curvature alone can give.
 _CURVED_COVARIANCE = 0.05
+# Just beyond the top or the bottom, spots must be seen at least this often, relative to the rim.
+_BEYOND, _DIMMEST = 1.05, 0.01
+TOPLESS = (
+    "The spots crowd the rim so much that both top and bottom must be out of focus. Focus so that "
+    "the rim and one whole side are seen."
+)
 _FENCE = (
     "The tracks show no curved surface: steps shorten only within a step of the outline, as they "
     "do at any fence. The particles may move in a flat patch or fill a volume. If they are on a "
@@ -67,6 +74,7 @@ def surface_checks(
     yield from curvature_checks(at.scales, height, curl)
     yield Check("share of steps off the cell", 1 - on_cell.mean(), 0.1, _BLURRED)
     yield _track_ends_check(likelihood.steps, outer)
+    yield top_check(at.window, height / np.sqrt(likelihood.girth))
     if len(at.coverage) > 1:
         yield Check(
             "irregularity under uneven coverage",
@@ -94,6 +102,12 @@ def curvature_checks(scales: Array, height: float, curl: float) -> Iterator[Chec
     # What the spline, the noise and the steps' chords leave unresolved on a true rim.
     sharp = 0.025 * height + 0.15 * noise + 0.5 * spread**2 / height
     yield Check("blur of the outline", raggedness, sharp, _BLURRED)
+
+
+def top_check(window: Array, height: float) -> Check:
+    """That one side is seen up to the cell's `height`, which would otherwise be a guess."""
+    rim, top = log_detection(window, np.array([0, _BEYOND * height]) ** 2)
+    return Check("log dimming of the top", rim - top, -np.log(_DIMMEST), TOPLESS)
 
 
 def free_diffusion_check(
