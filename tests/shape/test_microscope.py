@@ -172,6 +172,17 @@ def test_cells_with_fifteen_tracks_each_are_not_flattened():
     )
 
 
+def test_two_rods_end_to_end_among_single_ones_are_told_apart():
+    rng = np.random.default_rng(0)
+    cell, track = np.arange(3200) // 320, np.arange(3200) // 8
+    starts = np.c_[np.linspace(0, 3, 400).reshape(40, 10).T.ravel(), rng.uniform(0, 7, 400)]
+    along, around = (starts[:, None] + rng.normal(0, 0.04, (400, 8, 2)).cumsum(1)).reshape(-1, 2).T
+    places = np.c_[along + 3.8 * (cell == 1), np.sin(around) / 2 + 4 * cell * (cell > 1)]
+    spots = Spots(track, np.arange(3200), places, np.ones(3200))
+    counts = pd.crosstab(cell[::8], cells_of(spots, stuck_tracks(spots)))
+    assert counts.idxmax(axis=1).nunique() == 10
+
+
 def test_labels_name_the_cells_and_one_with_few_tracks_gets_a_reason(field):
     tracks = field.tracks.assign(cell=[f"0{k}.10" for k in field.owners])[field.owners < 8]
     few = tracks["particle"][tracks["cell"] == "00.10"].unique()[5:]

@@ -21,6 +21,9 @@ _DIRECTIONS = np.array([np.cos(_ANGLES), np.sin(_ANGLES)])
 # A band across a cell holds at least this share of the tracks that its width suggests, even where a
 # side is out of focus. It may lack so many by chance, beyond the log of their number.
 _THINNEST, _MOST_LACKING = 0.5, 4.0
+# Along a rod the tracks are spread evenly. So a group this many times as long as the usual one,
+# which may be two cells end to end, gets no such allowance.
+_OVERLONG = 1.3
 
 
 def cells_of(spots: Spots, stuck: Array) -> Array:
@@ -92,6 +95,8 @@ def _parted(reaches: Array, labels: Array) -> Array:
     highs, lows = np.hsplit(reaches, 2)[0], -np.hsplit(reaches, 2)[1]
     order, parted = np.argsort(labels, kind="stable"), labels.copy()
     groups, count = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1), labels.max() + 1
+    lengths = [np.max(highs[one].max(axis=0) - lows[one].min(axis=0)) for one in groups]
+    usual_length = np.median(np.repeat(lengths, np.bincount(labels)))
     while groups:
         if len(group := groups.pop()) <= _NEIGHBOURS:
             continue
@@ -102,7 +107,8 @@ def _parted(reaches: Array, labels: Array) -> Array:
         # Labels may thin out towards one end, so the sparsest of the sides and the whole counts.
         spacings = np.maximum((reached - low[0]) / before, (end - low[1:]) / before[::-1])
         spacings = np.maximum(spacings, (end - low[0]) / len(group)) + 1e-300
-        lacking = _THINNEST * (gaps > 0) * (gaps + np.mean(high - low, axis=0)) / spacings
+        shares = np.where(end - low[0] > _OVERLONG * usual_length, 1, _THINNEST)
+        lacking = shares * (gaps > 0) * (gaps + np.mean(high - low, axis=0)) / spacings
         last, direction = np.unravel_index(lacking.argmax(), lacking.shape)
         if lacking.max() > np.log(len(group)) + _MOST_LACKING:
             groups += np.split(group[ranks[:, direction]], [last + 1])

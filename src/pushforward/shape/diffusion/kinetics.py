@@ -42,9 +42,9 @@ _BLUR_PRIOR = np.r_[1, 1, np.full(50, 1 / 50)]
 _BLUR_ERROR = 0.01
 # An error in the log height gives this share of it in the log of a spread.
 SPREAD_BY_HEIGHT = 0.25
-# The error in the log of a spread where a side is lost: the steps that leave the focus go unseen,
-# and they are the longer ones.
-_UNSEEN_STEPS = 0.02
+# What the log of a spread lacks where a side is lost, and the error of that: the steps that leave
+# the focus go unseen, and they are the longer ones.
+_UNSEEN_STEPS = 0.015
 # In log likelihood. A change of one standard error costs ½.
 _TOLERANCE = 0.1
 # A fit's vector holds the log of the noise, its growth with height, R, and then for each species
@@ -70,7 +70,8 @@ class Kinetics(NamedTuple):
         """
         spreads, shares = self.mobility.spreads, np.exp(self.mobility.log_shares)
         held_back = (1 + 12 * self.blur) / 4 * (spreads * curvature) ** 2
-        mobility = self.mobility.with_species(spreads * np.exp(held_back - bias), shares)
+        growth = held_back + _UNSEEN_STEPS * loses_side - bias
+        mobility = self.mobility.with_species(spreads * np.exp(growth), shares)
         added = (
             SPREAD_BY_HEIGHT * height_error,
             _UNSEEN_STEPS * loses_side,
