@@ -60,7 +60,7 @@ def bridged(series: Series, rule: Predictor, noise: Array) -> Series:
     for share in _STEP_SHARES[: 1 if rule.is_linear else None]:
         slopes = _slopes(series, rule, targets, noise)
         gram = (slopes.T @ slopes).tocsc()
-        gram += 1e-12 * gram.diagonal().max() * eye_array(len(rows)) + 1e-3 * eye_array(len(rows))
+        gram += (1e-12 * gram.diagonal().max() + 1e-3) * eye_array(len(rows))
         step = spsolve(gram, slopes.T @ (_errors(series, rule, targets) / noise).ravel())
         series = better(series, series.values[rows, channels] - share * step)
     return series

@@ -95,9 +95,9 @@ class Dynamics(Result, kind="dynamics.dynamics"):
             steps: How many readings to predict, up to 1,000,000.
             level: The share of the readings that the band should hold, from 0.5 to 0.99.
             inputs: For a model with inputs, a row for each row of `history` and then for each
-                step; pandas objects are matched by index. If `history`
-                is a table that holds its own, only those of the steps; or
-                none, if it ends in rows that have inputs and no readings.
+                step; pandas objects are matched by index. If `history` is a table that holds its
+                own, only those of the steps; or none, if it ends in rows that have inputs and no
+                readings.
             time: The name of the time column, if it is not recognised.
 
         Returns:

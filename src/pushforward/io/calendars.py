@@ -124,16 +124,11 @@ def _other_calendars(local: Array, step: float, unit: str | None) -> Iterator[_C
     """A cycle of intervals, and days that are counted anew each year, as by satellites."""
     moments = np.unique(local)
     intervals = np.diff(moments)
-    for count in (
-        range(2, min(_LONGEST_CYCLE, len(intervals) // 2) + 1) if unit in (None, _CYCLE) else ()
-    ):
+    longest = min(_LONGEST_CYCLE, len(intervals) // 2) if unit in (None, _CYCLE) else 0
+    for count in range(2, longest + 1):
         if np.array_equal(intervals[count:], intervals[:-count]):
-            dates = partial(
-                _periodic_dates,
-                moments[0],
-                moments[count] - moments[0],
-                moments[:count] - moments[0],
-            )
+            offsets = moments[: count + 1] - moments[0]
+            dates = partial(_periodic_dates, moments[0], offsets[-1], offsets[:-1])
             yield _Calendar(_CYCLE, dates, np.array([0, len(moments)]), 1, 2.6)
             break
     years = local.astype("datetime64[Y]")
@@ -230,18 +225,13 @@ def _across_clock_changes(stamps: Stamps, owners: Array) -> Stamps:
     seen = pd.Series(local).groupby(owners[order]).cummax().groupby(owners[order]).shift()
     first_pass, offsets = ~(local <= seen.to_numpy()), None
     for zone in map(ZoneInfo, sorted(available_timezones())):
-        if zone.utcoffset(before) != zone.utcoffset(after):
-            zoned = local.tz_localize(zone, first_pass, "NaT")
-            if (
-                not zoned.hasnans
-                and (
-                    left := _irregularity(
-                        (zoned - zoned[0]).total_seconds().to_numpy(), owners[order]
-                    )
-                )
-                < fewest - 0.5
-            ):
-                fewest, offsets = left, Stamps.of(zoned).offsets[np.argsort(order)]
+        if zone.utcoffset(before) == zone.utcoffset(after):
+            continue
+        if (zoned := local.tz_localize(zone, first_pass, "NaT")).hasnans:
+            continue
+        left = _irregularity((zoned - zoned[0]).total_seconds().to_numpy(), owners[order])
+        if left < fewest - 0.5:
+            fewest, offsets = left, Stamps.of(zoned).offsets[np.argsort(order)]
     if offsets is None:
         return stamps
     note = (

@@ -25,6 +25,10 @@ def read_xml(path: Path) -> pd.DataFrame:
     return table
 
 
+def hidden_note(tracks: int) -> list[str]:
+    return [f"Tracks that TrackMate's filters removed: {tracks:,}."] if tracks else []
+
+
 def _parse(path: Path) -> Element:
     from defusedxml import DefusedXmlException
     from defusedxml.ElementTree import iterparse
@@ -73,8 +77,7 @@ def _project(model: Element, source: str) -> pd.DataFrame:
     tracks, notes = list(model.iter("Track")), []
     if (chosen := model.find("FilteredTracks")) is not None:
         shown = {entry.get("TRACK_ID") for entry in chosen}
-        if hidden := sum(track.get("TRACK_ID") not in shown for track in tracks):
-            notes.append(f"Tracks that TrackMate's filters removed: {hidden:,}.")
+        notes += hidden_note(sum(track.get("TRACK_ID") not in shown for track in tracks))
         tracks = [track for track in tracks if track.get("TRACK_ID") in shown]
     branches = [_branches(track, frames, source) for track in tracks]
     labels = [track.get("TRACK_ID", "") for track in tracks]

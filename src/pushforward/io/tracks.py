@@ -21,7 +21,7 @@ from pushforward.io.columns import (
 from pushforward.io.files import PathLike
 from pushforward.io.tables import read_table
 from pushforward.io.times import frame_numbers
-from pushforward.io.trackmate import read_xml
+from pushforward.io.trackmate import hidden_note, read_xml
 
 MAX_FRAMES, MAX_POSITION = 10**11, 1e30
 _NO_TRACK = ("", "none", "nan", "na", "-1", "ø")
@@ -65,9 +65,9 @@ def read_tracks(path: PathLike, encoding: str | None = None) -> pd.DataFrame:
     Returns:
         One row per spot with the columns particle, frame, x and y, sorted by the first two, and
         cell and error if the file has them. A spot in no track, or in a hidden one, has a missing
-        particle, and each branch of a dividing track is a particle of
-        its own. `attrs` holds "length_unit", "time_unit" and "frame_interval" (None where the file
-        does not say) and "notes", which reports such spots and tracks.
+        particle, and each branch of a dividing track is a particle of its own. `attrs` holds
+        "length_unit", "time_unit" and "frame_interval" (None where the file does not say) and
+        "notes", which reports such spots and tracks.
 
     Raises:
         InputError: The file is unreadable, lacks a column, or holds a value that is no number.
@@ -106,9 +106,7 @@ def as_tracks(data: Any) -> pd.DataFrame:
     labels = _labels(columns["particle"])
     if "visible" in columns:
         hidden = (_numbers(columns["visible"], source) == 0) & labels.notna().to_numpy()
-        notes += [f"Tracks that TrackMate's filters removed: {labels[hidden].nunique():,}."] * int(
-            hidden.any()
-        )
+        notes += hidden_note(labels[hidden].nunique())
         labels = _labels(labels.mask(hidden))
     cells = _cells(columns["cell"]) if "cell" in columns else None
     if cells is not None and cells.groupby(labels).transform("nunique").gt(1).mean() > 0.5:
