@@ -9,7 +9,6 @@ The parts are fields, real, targets, series, peers, network, dysts and scale.
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -179,8 +178,8 @@ def dysts(*names):
     for name in names or SYSTEMS:
         y = noisy(np.load(path)[name], 0.01)
         dynamics, seconds = timed(pf.learn_dynamics, y[:3000])
-        quick, origins = replace(dynamics, backtest_length=0), range(3000, len(y) - 59, 15)
-        error = rms([quick.forecast(y[:at], 60) - y[at : at + 60] for at in origins]) / y.std()
+        origins = range(3000, len(y) - 59, 15)
+        error = rms([dynamics.forecast(y[:at], 60) - y[at : at + 60] for at in origins]) / y.std()
         theirs = rivals(y, 3000, 60, 15, y.std())
         ratios.append(error / min(theirs["echo"], theirs["ridge"]))
         shown = {"system": name, "error": error, "s": seconds["CPU s"]}
