@@ -30,6 +30,11 @@ class Bijection(Stored, ABC):
         z, log_det = self.pull(y)
         return log_normal(z) + log_det
 
+    def carried(self, inner: "Bijection", y: Array) -> Array:
+        """The log density of the map `inner`, pushed through this one."""
+        x, log_det = self.pull(y)
+        return inner.log_density(x) + log_det
+
     def draw(self, z: Array, rng: np.random.Generator, scored: bool) -> tuple[Array, Array]:
         """Samples from standard normal draws, with log densities that hold if `scored`."""
         y, log_det = self.push(z)
@@ -38,6 +43,10 @@ class Bijection(Stored, ABC):
     def scores(self, y: Array, rng: np.random.Generator) -> Array:
         """Data to reference. A value with mass gets a random point of all that map to it."""
         return self.pull(y)[0]
+
+    def for_rows(self, rows: Array) -> "Bijection":
+        """The map of some of the points. Only one with a context for each point differs."""
+        return self
 
     def given(self, known: Array, innermost: bool = True) -> "Bijection | None":
         """The exact conditional map of the columns that are NaN in `known`, if there is one.
@@ -60,8 +69,8 @@ class Chain(Bijection, kind="maps.chain"):
         return _through((part.pull for part in reversed(self.parts)), y)
 
     def log_density(self, y: Array) -> Array:
-        inner, log_det = Chain(self.parts[1:]).pull(y)
-        return self.parts[0].log_density(inner) + log_det
+        *inner, last = self.parts
+        return last.carried(Chain(tuple(inner)), y) if inner else last.log_density(y)
 
     def draw(self, z: Array, rng: np.random.Generator, scored: bool) -> tuple[Array, Array]:
         inner, log_density = self.parts[0].draw(z, rng, scored)
@@ -70,6 +79,9 @@ class Chain(Bijection, kind="maps.chain"):
 
     def scores(self, y: Array, rng: np.random.Generator) -> Array:
         return self.parts[0].scores(Chain(self.parts[1:]).pull(y)[0], rng)
+
+    def for_rows(self, rows: Array) -> "Chain":
+        return Chain(tuple(part.for_rows(rows) for part in self.parts))
 
 
 def layers(*bijections: Bijection) -> tuple[Bijection, ...]:

@@ -14,16 +14,15 @@ import numpy as np
 from scipy.special import ndtri
 
 from pushforward.arrays import Array
-from pushforward.maps.bijection import Bijection, Chain, layers
+from pushforward.maps.bijection import Chain, layers
 from pushforward.maps.causal_order import choose_order
+from pushforward.maps.coding import fit_features, fit_mixed_marginal, support_of
 from pushforward.maps.deadline import out_of_time, seconds_left, time_limit
-from pushforward.maps.dequantisation import jitter, strictly_inside
+from pushforward.maps.dequantisation import jitter
 from pushforward.maps.families.anchors import fit_anchors
-from pushforward.maps.families.bounds import onto_bounds
 from pushforward.maps.families.coded import Coded, CodedTriangular, Features, within
-from pushforward.maps.families.elementwise import fit_affine, fit_robust_affine
+from pushforward.maps.families.elementwise import fit_robust_affine
 from pushforward.maps.families.location_scale import fit_regressions
-from pushforward.maps.families.marginal import fit_monotone
 from pushforward.maps.families.mixed_marginal import MixedMarginal
 from pushforward.maps.families.network_training import fit_network
 from pushforward.maps.families.polynomial_fit import fit_polynomial
@@ -31,29 +30,22 @@ from pushforward.maps.families.tails import DRAWS, WIDENING, draws_needed, fit_t
 from pushforward.maps.holdout import FittedMap, Split, simplest_of_best
 from pushforward.maps.kinds import (
     FEW_VALUES,
-    MOST_LEVELS,
     Column,
-    beside_gaps,
-    point_masses,
-    usual_counts,
 )
-from pushforward.numerics.weights import quantiles, resampled
+from pushforward.numerics.weights import resampled
 from pushforward.progress import announce
 
-# A whole number seen this often knows its own mass to 15%, as well as a smooth curve would.
-_COMMON_ROWS = 50
-# A whole number at an end that is seen this often is a floor or a ceiling.
-_EDGE_ROWS = 5
-# A parent's value gets a flag of its own if it has this many rows, for up to this many numbers.
-_MARK_ROWS, _MOST_MARKED_NUMBERS = 5, 2
 # A table's networks share this many steps, but each may take the second number.
 _TABLE_STEPS, _COLUMN_STEPS = 25_000, 2000
 # Polynomials and regressions search among so many features at most.
 _MOST_FEATURES = 200
-# A regression is tried on so many rows. With more, a network gains on it, and takes more steps.
+# A regression is tried on so many rows. With more, a network gains on it.
 _REGRESSION_ROWS = 10_000
 # A law that only fills in blanks learns from at most so many rows.
 _FILLING_ROWS = 15_000
+# One draw for each blank adds as much noise as the blanks lose. So a table gets up to this many
+# completions, as long as they stay within those rows.
+_COMPLETIONS = 5
 # A component without the held-out rows, and how to get it with them if it wins.
 _Fitted = tuple[Coded, Callable[[], Coded]]
 
@@ -99,7 +91,9 @@ class TableFit:
         """
         if not (incomplete := [k for k in columns if np.isnan(self.split.values[:, k]).any()]):
             return self.split
-        values = self.split.values.copy()
+        count = int(np.clip(_FILLING_ROWS // len(self.split.values), 1, _COMPLETIONS))
+        completions = np.repeat(self.split.values[:, None], count, axis=1)
+        values = completions[:, 0]
         for rank, k in enumerate(incomplete):
             announce(f"Filling in column {self.schema[k].name}")
             lacking = np.isnan(values[:, k])
@@ -109,18 +103,17 @@ class TableFit:
             cut = max(1, len(known) * self.split.cut // len(values))
             split = Split(np.where(borrowed, np.nan, known), self.split.weights[~lacking], cut)
             with time_limit(seconds_left() / (len(incomplete) - rank)):
-                table = replace(self, method="auto")
-                part = table._best(
-                    split.thinned(_FILLING_ROWS, self.rng), k, others, self.features
-                ).final
-            z = self.rng.standard_normal(lacking.sum())
-            drawn = part.draw(z, values[lacking].T, self.rng)
-            values[lacking, k] = np.clip(drawn, known[:, k].min(), known[:, k].max())
-        return replace(self.split, values=values)
+                split = split.smaller(_FILLING_ROWS, self.rng)
+                part = replace(self, method="auto")._best(split, k, others, self.features).final
+            rows = completions[lacking].reshape(-1, values.shape[1])
+            drawn = part.draw(self.rng.standard_normal(len(rows)), rows.T, self.rng)
+            drawn = np.clip(drawn, known[:, k].min(), known[:, k].max())
+            completions[lacking, :, k] = drawn.reshape(-1, count)
+        return replace(self.split, values=values, completions=completions if count > 1 else None)
 
     @cached_property
     def features(self) -> list[Features]:
-        return [_features(*pair) for pair in zip(self.split.values.T, self.schema, strict=True)]
+        return [fit_features(*pair) for pair in zip(self.split.values.T, self.schema, strict=True)]
 
     def ordered(self, free: list[int]) -> list[int]:
         """Columns with few values come first, as they tend to set the others, and then causes."""
@@ -150,25 +143,22 @@ class TableFit:
     def _alone(self, split: Split, bare: Coded) -> _Fitted | None:
         if self.schema[bare.column].holds == "category":
             return None
-        part = Coded(bare.column, (), (), self._marginal(split.everything, bare.column), None)
+        part = Coded(bare.column, (), (), self._marginal(split, bare.column), None)
         return part, lambda: part
 
     def _network(self, split: Split, bare: Coded) -> _Fitted | None:
         levels = len(self.schema[bare.column].levels)
         if not (levels or bare.parents):
             return None
-        bare = replace(
-            bare, marginal=None if levels else self._marginal(split.everything, bare.column)
-        )
+        bare = replace(bare, marginal=None if levels else self._marginal(split, bare.column))
         if not levels:
             numbers = [not self.schema[j].levels for j in bare.parents]
             values, y = split.training[0], split.values[:, bare.column]
             anchor = fit_anchors(values[:, bare.parents] * numbers, values[:, bare.column])
             bare = replace(bare, anchor=anchor, span=(float(y.min()), float(y.max())))
-        cells = np.array(bare.cells(split.values[:, bare.column])[:2])
-        inputs = bare.design(split.values.T)[:-1]
+        rows = split.values if split.completions is None else np.concatenate(split.completions)
+        cells, inputs = np.array(bare.cells(rows[:, bare.column])[:2]), bare.design(rows.T)[:-1]
         steps = max(_COLUMN_STEPS, _TABLE_STEPS // (split.dim - len(self.given)))
-        steps = int(steps * np.sqrt(max(1, len(split.values) / (2 * _REGRESSION_ROWS))))
         anchors = 0 if bare.anchor is None else len(bare.anchor)
         trial, final = fit_network(
             inputs, cells, split.weights, split.cut, levels, anchors, steps, self.rng
@@ -210,7 +200,7 @@ class TableFit:
         lumpy = holds == "point masses" or np.unique(y, return_counts=True)[1].max() > len(y) / 4
         if holds == "category" or (lumpy and not always):
             return None
-        marginal = self._marginal(split.everything, bare.column, straight=not lumpy)
+        marginal = self._marginal(split, bare.column, straight=not lumpy)
         most = _MOST_FEATURES // len(bare.parents)
         plain = tuple(replace(each, marks=each.marks[:most], ranks=None) for each in bare.features)
         bare = replace(bare, features=plain, marginal=marginal)
@@ -218,36 +208,11 @@ class TableFit:
         design[-1] = within(low, high, self.rng.random(len(y)))[0]
         return bare, replace(split, values=design.T)
 
-    def _marginal(self, rows: tuple[Array, Array], k: int, straight: bool = False) -> MixedMarginal:
-        column, (y, weights), everything = (
-            self.schema[k],
-            (rows[0][:, k], rows[1]),
-            self.split.values[:, k],
-        )
-        levels, codes, counts = np.unique(y, return_inverse=True, return_counts=True)
-        step, origin, limits = support_of(everything[~np.isnan(everything)], column, self.limits[k])
-        kept = counts if straight else _smooth_counts(levels, counts, column.holds, step)
-        order = np.argsort(codes, kind="stable")
-        smooth = np.empty(len(y), bool)
-        smooth[order] = (
-            np.arange(len(y)) - (np.cumsum(counts) - counts)[codes[order]] < kept[codes[order]]
-        )
-        masses = np.bincount(codes, weights * ~smooth) / (weights.sum() + (smooth.sum() < 2))
-        if len(np.unique(y[smooth])) < 2:
-            y, smooth = (
-                np.r_[y, np.nanmin(everything), np.nanmax(everything)],
-                np.r_[smooth, True, True],
-            )
-            weights = np.r_[weights, 1, 1]
-        y = y[smooth]
-        y = y + step * (self.rng.random(len(y)) - 0.5) if step else jitter(y, self.rng)[0]
-        points = strictly_inside(y[:, None], limits[None])
-        # A straight map bends only as near to a floor as the rows come.
-        reach = np.abs(points - limits).min() if straight else np.ptp(points)
-        bounds = onto_bounds(limits[None], min(reach, fit_robust_affine(points).scale[0]))
-        shape = (fit_affine if straight else fit_monotone)(bounds.pull(points)[0], weights[smooth])
-        inner: Bijection = Chain((shape, bounds)) if np.isfinite(limits).any() else shape
-        return MixedMarginal(inner, levels[masses > 0], masses[masses > 0], step, origin, limits)
+    def _marginal(self, split: Split, k: int, straight: bool = False) -> MixedMarginal:
+        everything = self.split.values[:, k]
+        support = support_of(everything[~np.isnan(everything)], self.schema[k], self.limits[k])
+        rows, ends = (split.values[:, k], split.weights), np.nanquantile(everything, [0, 1])
+        return fit_mixed_marginal(rows, self.schema[k].holds, support, ends, straight, self.rng)
 
     def _with_tails(self, parts: Sequence[Coded]) -> tuple[Coded, ...]:
         """Draw one column after another, and pull each one's tails in before the next sees it."""
@@ -298,47 +263,3 @@ _RECIPES = {
     "a regression": _Recipe(("auto", "flow"), TableFit._regression),
     "a network": _Recipe(("auto", "flow"), TableFit._network),
 }
-
-
-def support_of(y: Array, column: Column, declared: Array) -> tuple[float, float, Array]:
-    """The step and origin of a column's values, and the limits of their cells."""
-    levels, counts = np.unique(y, return_counts=True)
-    whole = column.holds == "whole"
-    step = float(np.gcd.reduce(np.diff(levels).astype(np.int64))) if whole else 0.0
-    # A few rare values can share a factor by chance.
-    step = step if len(levels) > FEW_VALUES or counts.min() >= _EDGE_ROWS else float(whole)
-    piled = counts >= _EDGE_ROWS if whole else point_masses(levels, counts)
-    # A column that never changes sign is taken to be unable to.
-    signs = np.where([levels[0] >= 0, levels[-1] <= 0], 0, [-np.inf, np.inf])
-    limits = np.where(piled[[0, -1]], levels[[0, -1]], signs)
-    limits = np.where(np.isfinite(declared), declared, column.span if column.period else limits)
-    if step:
-        inside = np.ceil((limits[0] - levels[0]) / step), np.floor((limits[1] - levels[0]) / step)
-        limits = levels[0] + step * (np.array(inside) + np.array([-0.5, 0.5]))
-    return step, float(levels[0]), limits
-
-
-def _smooth_counts(levels: Array, counts: Array, holds: str, step: float) -> Array:
-    """How many of each value's rows the smooth part explains. The others form a point mass."""
-    if holds == "whole":
-        usual = usual_counts(counts)
-        heaped = counts > 2 * usual + 3 * np.sqrt(usual)
-        smooth = np.minimum(np.where(heaped, usual, counts), _COMMON_ROWS)
-        return smooth * ~beside_gaps(levels, counts, step)
-    return counts * ~(point_masses(levels, counts) & (holds == "point masses"))
-
-
-def _features(y: Array, column: Column) -> Features:
-    blank = [np.nan] * bool(np.isnan(y).any())
-    levels, counts = np.unique(y := y[~np.isnan(y)], return_counts=True)
-    commonest = np.argsort(-counts, kind="stable")
-    if column.holds == "category":
-        marked = commonest[1 if len(levels) == 2 else 0 : MOST_LEVELS]
-        return Features(np.r_[blank, levels[marked[counts[marked] > 1]]])
-    marked = commonest[:_MOST_MARKED_NUMBERS]
-    heavy = counts[marked] > max(_MARK_ROWS, len(y) / 20, 3 * np.median(counts))
-    units, steps = fit_robust_affine(y[:, None]), (np.cumsum(counts) - counts / 2) / len(y)
-    knots = np.unique(quantiles(y, np.ones(len(y)), np.linspace(0, 1, 21)))
-    ranks = np.array([knots, ndtri(np.interp(knots, levels, steps))])
-    size = float(units.shift[0]), float(max(units.scale[0], min(y.std(), 3 * units.scale[0])))
-    return Features(np.r_[blank, levels[marked[heavy]]], size, ranks, column.period)

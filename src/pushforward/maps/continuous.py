@@ -8,7 +8,8 @@ from pushforward.arrays import Array, batches
 from pushforward.io.files import PathLike
 from pushforward.maps.auto import fit_auto
 from pushforward.maps.bijection import Bijection, Chain, layers
-from pushforward.maps.chain_rule import TableFit, support_of
+from pushforward.maps.chain_rule import TableFit
+from pushforward.maps.coding import support_of
 from pushforward.maps.deadline import out_of_time, seconds_left, time_limit
 from pushforward.maps.dequantisation import jitter, strictly_inside
 from pushforward.maps.families.bounds import onto_bounds
@@ -16,7 +17,7 @@ from pushforward.maps.families.coded import CodedTriangular
 from pushforward.maps.families.elementwise import fit_robust_affine, identity
 from pushforward.maps.families.flow import in_context
 from pushforward.maps.families.flow_block import FlowBlock, context_of
-from pushforward.maps.families.marginal import fit_sharp_marginals
+from pushforward.maps.families.marginal import fit_marginals, only_sharp
 from pushforward.maps.families.polynomial_fit import fit_polynomial
 from pushforward.maps.families.tails import WIDENING, draws_needed, fit_tails
 from pushforward.maps.holdout import FittedMap, Split
@@ -40,7 +41,8 @@ def fit_jointly(
     """The map of a continuous table, and some of its draws. Only a flow uses the `whole`."""
     data, rng, outer = table.split, table.rng, _standardising(table.split.values, table.limits)
     if table.method == "polynomial" and not table.degree:
-        outer = Chain((fit_sharp_marginals(outer.pull(data.values)[0], data.weights), outer))
+        rows = _pulled(data, outer).everything
+        outer = Chain((only_sharp(fit_marginals(*rows), *rows), outer))
     split = _pulled(data, outer)
     whole = split if whole is data else _pulled(whole, outer)
     none = np.empty((0, len(whole.values)), np.float32)
@@ -77,7 +79,7 @@ def fit_mixed(
     with time_limit(_FRONT_SHARE * seconds_left()):
         settled = table.components(table.split, front, table.given)
     flow, limits = _flow_entry(table, whole, block, parents)
-    few = table.split.thinned(FIRST_ROWS, table.rng)
+    few = table.split.smaller(FIRST_ROWS, table.rng)
     with time_limit(_RIVAL_SHARE * seconds_left()):
         rough = table.components(few, block, parents)
     if table.method == "flow":

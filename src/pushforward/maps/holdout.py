@@ -20,11 +20,15 @@ _TIE, _TIE_ROWS = 0.002, 5
 
 @dataclass(frozen=True)
 class Split:
-    """Shuffled rows, of which the first `cut` are held out. Parts are (values, weights)."""
+    """Shuffled rows, of which the first `cut` are held out. Parts are (values, weights).
+
+    If blanks were filled in, `completions` may hold (n, count, d) ways to do so.
+    """
 
     values: Array
     weights: Array
     cut: int
+    completions: Array | None = None
 
     @classmethod
     def of(
@@ -46,6 +50,12 @@ class Split:
         rows, weights = priority_sample(self.weights[self.cut :], most, rng)
         kept = np.r_[: self.cut, self.cut + rows]
         return Split(self.values[kept], np.r_[self.held_out[1], weights], self.cut)
+
+    def smaller(self, most: int, rng: np.random.Generator) -> "Split":
+        """As `thinned`, but with no more than a fifth held out."""
+        few, cut = self.thinned(most, rng), min(self.cut, most // 4)
+        kept = np.r_[:cut, self.cut : len(few.values)]
+        return few if cut == self.cut else Split(few.values[kept], few.weights[kept], cut)
 
     @property
     def dim(self) -> int:

@@ -18,7 +18,7 @@ from pushforward.maps.diagnostics import check_held_out
 from pushforward.maps.families.flow import Flow, in_context
 from pushforward.maps.families.flow_training import Plan, Trainer
 from pushforward.maps.families.linear import LinearMap
-from pushforward.maps.families.marginal import fit_marginals, fit_sharp_marginals
+from pushforward.maps.families.marginal import fit_marginals, only_sharp
 from pushforward.maps.families.mixture_em import fit_gaussian, fit_mixture
 from pushforward.maps.holdout import FittedMap, Split, simplest_of_best
 from pushforward.progress import announce
@@ -39,6 +39,8 @@ _OVERFIT = 4
 _MARGINAL_GAIN = 0.01
 # They need not be exact, since the flow makes up the difference.
 _MARGINAL_ROWS = 20_000
+# Of a time limit, the share for them, and for each of the two mixtures that judge them.
+_MARGINAL_SHARE = 0.03
 _BATCH = 65_536
 
 
@@ -144,11 +146,14 @@ class FlowEntry:
         values, weights = some.training
         values = self.outer.pull(values[:, self.columns])[0]
         held = self.outer.pull(some.held_out[0][:, self.columns])[0]
-        choices = fit_sharp_marginals(values, weights), fit_marginals(values, weights)
+        with time_limit(seconds := _MARGINAL_SHARE * seconds_left()):
+            full = fit_marginals(values, weights)
+        choices = only_sharp(full, values, weights), full
 
         def scores(marginals: Bijection) -> Array:
             points = marginals.pull(values[:FIRST_ROWS])[0]
-            mixture = fit_mixture(points, weights[:FIRST_ROWS], self.rng)
+            with time_limit(seconds):
+                mixture = fit_mixture(points, weights[:FIRST_ROWS], self.rng)
             return Chain((mixture, marginals)).log_density(held)
 
         means = simplest_of_best(np.array(list(map(scores, choices))), some.held_out[1], [0, 1])[1]

@@ -4,7 +4,7 @@ The parents are turned into features, and the column into cells of scores. The f
 scores, and a cell's mass is the normal's mass between the images of its ends.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import log_ndtr, ndtri_exp
@@ -12,6 +12,7 @@ from scipy.special import log_ndtr, ndtri_exp
 from pushforward.arrays import Array
 from pushforward.maps.bijection import log_normal
 from pushforward.maps.families.mixed_marginal import MixedMarginal
+from pushforward.maps.families.tails import LOG_UNSQUEEZED
 from pushforward.maps.triangular import Component, Triangular
 from pushforward.stored import Stored
 
@@ -89,10 +90,15 @@ class Coded(Component, kind="maps.coded"):
         return z, log_density - log_normal(z[:, None])
 
     def log_density(self, data: Array) -> Array:
-        """With a trace of heavy tails, since a squeezed tail all but rules out a far row."""
+        """With traces of the tails before their squeeze, and of heavy ones, for far rows."""
         log_density = super().log_density(data)
         if not self.marginal:
             return log_density
+        if self.marginal.unsqueezed:
+            marginal, tails = self.marginal.unsqueezed
+            if (rows := tails.outside(data[self.column, :, None])[:, 0]).any():
+                trace = replace(self, marginal=marginal).log_density(data[:, rows])
+                log_density[rows] = np.fmax(log_density[rows], trace + LOG_UNSQUEEZED)
         low, high = self.marginal.common_span
         width = max(high - low, self.marginal.step) or 1.0
         far = np.log1p(np.abs(data[self.column] - (low + high) / 2) / width)
@@ -106,10 +112,10 @@ class Coded(Component, kind="maps.coded"):
         return self._ends(self.cells(low)[0], self.cells(high)[1], self.design(data))
 
     def quantile(self, z: Array, data: Array) -> Array:
-        return self._values(self.inner.quantile(z, self.design(data)) if self.inner else z)
+        return self.values(self.inner.quantile(z, self.design(data)) if self.inner else z)
 
     def draw(self, z: Array, data: Array, rng: np.random.Generator) -> Array:
-        return self._values(self.inner.draw(z, self.design(data), rng) if self.inner else z)
+        return self.values(self.inner.draw(z, self.design(data), rng) if self.inner else z)
 
     def design(self, data: Array) -> Array:
         """The features, and one more row for the score."""
@@ -129,7 +135,7 @@ class Coded(Component, kind="maps.coded"):
     def _ends(self, low: Array, high: Array, design: Array) -> tuple[Array, Array]:
         return self.inner.cell(low, high, design) if self.inner else (low, high)
 
-    def _values(self, scores: Array) -> Array:
+    def values(self, scores: Array) -> Array:
         return self.marginal.values(scores) if self.marginal else np.floor(scores)
 
 

@@ -64,6 +64,9 @@ class Flow(Bijection, kind="maps.coupling_flow"):
         y = self._batched(partial(_push, rng=rng), z, _PUSHED_ROWS, len(z) >= _SINGLE_ROWS)[0]
         return y, self.log_density(y) if scored else np.zeros(len(y))
 
+    def for_rows(self, rows: Array) -> "Flow":
+        return self if self.context is None else replace(self, context=self.context[:, rows])
+
     def _batched(
         self, function: Callable, points: Array, size: int, single: bool = False
     ) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pushforward.arrays import Array
+from pushforward.maps.deadline import out_of_time
 from pushforward.maps.families.stepwise import backward_eliminate
 from pushforward.numerics.bsplines import quadratic_splines
 from pushforward.numerics.optimize import Quadratic, minimise
@@ -47,7 +48,7 @@ def fit_logspline(nodes: Array, counts: Array, widths: Array) -> Logspline:
             latest = fit(knots, latest.log_density)
         failures = failures + 1 if latest.cost > best.cost - 1 else 0
         best = min(best, latest, key=lambda spline: spline.cost)
-        if failures == 2 or len(latest.knots) == 2:
+        if failures == 2 or len(latest.knots) == 2 or out_of_time():
             break
     return best
 

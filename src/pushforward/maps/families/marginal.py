@@ -12,6 +12,8 @@ from pushforward.numerics.weights import effective_weights, quantiles
 
 # How far the curved tails reach beyond the data, in reference units. Then they are straight.
 _TAIL = np.linspace(0, 5, 11)
+# In nats a row. A sharp column's modes cover less than half of what its normal does.
+_SHARP_GAIN = 0.7
 
 
 def fit_monotone(values: Array, weights: Array | None = None) -> Bijection:
@@ -55,15 +57,15 @@ def fit_marginals(values: Array, weights: Array | None = None) -> Columns:
     return Columns(tuple(fit_monotone(column[:, None], weights) for column in values.T))
 
 
-def fit_sharp_marginals(values: Array, weights: Array) -> Columns:
-    """Monotone maps where a smooth family could not cope. Elsewhere they would blur dependence."""
+def only_sharp(marginals: Columns, values: Array, weights: Array) -> Columns:
+    """Those `marginals` with which a smooth family could not cope. Others would blur dependence."""
 
-    def fitted(column: Array) -> Bijection:
-        plain, full = fit_affine(column, weights), fit_monotone(column, weights)
+    def kept(full: Bijection, column: Array) -> Bijection:
+        plain = fit_affine(column, weights)
         gain = np.average(full.log_density(column) - plain.log_density(column), weights=weights)
-        return full if values.shape[1] == 1 or gain > 0.7 else plain
+        return full if values.shape[1] == 1 or gain > _SHARP_GAIN else plain
 
-    return Columns(tuple(fitted(column[:, None]) for column in values.T))
+    return Columns(tuple(map(kept, marginals.maps, values.T[:, :, None])))
 
 
 def with_heavy_tails(shape: Bijection) -> Bijection:

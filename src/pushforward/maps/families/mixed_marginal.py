@@ -4,14 +4,15 @@ A value with mass of its own owns a cell of scores. A score drawn within the cel
 randomised distribution function of Rüschendorf (2009), https://doi.org/10.1016/j.jspi.2009.05.030.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy.special import log_ndtr, ndtri_exp
 
 from pushforward.arrays import Array
-from pushforward.maps.bijection import Bijection
+from pushforward.maps.bijection import Bijection, Chain, layers
+from pushforward.maps.families.tails import Tails
 from pushforward.stored import Stored
 
 # Beyond this score no mass is left in double precision, so it stands for infinity.
@@ -69,6 +70,14 @@ class MixedMarginal(Stored, kind="maps.mixed_marginal"):
     @cached_property
     def common_span(self) -> Array:
         return self.values(np.array([-_COMMON, _COMMON]))
+
+    @cached_property
+    def unsqueezed(self) -> "tuple[MixedMarginal, Tails] | None":
+        """The distribution before its tails were squeezed, and the squeeze, if there is one."""
+        *inner, last = layers(self.smooth)
+        return (
+            (replace(self, smooth=Chain(tuple(inner))), last) if isinstance(last, Tails) else None
+        )
 
     def has_mass(self, y: Array) -> Array:
         return np.isin(y, self.atoms) | (self.step > 0)

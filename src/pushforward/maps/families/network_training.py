@@ -21,7 +21,10 @@ from pushforward.numerics.weights import log_sum_exp
 
 _Layers = tuple[Array, ...]
 _Head = Callable[[Array, Array, Array, float], tuple[Array, Array]]
-_RATE, _BATCH, _DEPTH, _DAMPING = 0.01, 256, 3, 0.3
+_RATE, _DEPTH, _DAMPING = 0.01, 3, 0.3
+# A large table is held back by the noise of its steps, and not by its network's size. So the batch
+# grows as the root of the rows from so many on, and the width stops, unless the features are more.
+_BATCH, _BATCH_ROWS, _WIDTHS = 256, 10_000, (32, 96)
 # The mean counts step t in proportion to t³, and so mostly covers the last third of the steps.
 _RECENCY = 4
 # Weight decay is this over the rows, up to a limit, for a column that its parents do not explain.
@@ -29,9 +32,11 @@ _DECAY_ROWS, _MOST_DECAY = 30_000, 2.0
 # It falls as a power of the noise that is left: the rows over this number, within these limits.
 _ROWS_PER_POWER, _POWERS = 3000, (1, 3)
 # Held-out rows are scored after each round of steps, and must gain this many nats each.
-_LEAST_STEPS, _GAIN = 20, 0.001
-# As shares of the steps that gained: how long to wait for more, and to go on with all rows.
-_PATIENCE, _FURTHER = 0.3, 0.3
+_ROUND_STEPS, _GAIN = (20, 100), 0.001
+# As a share of the steps that gained: how long to wait for more.
+_PATIENCE = 0.3
+# Training then goes on with all rows, for this many times the share that was held out.
+_FURTHER = 1.5
 # A step towards the held-out rows' log scale is at most this long, and is damped by this curvature.
 _MOST_WIDENING, _WIDENING_DAMPING = 0.2, 20
 # More rows than these train for long enough to settle the constants anyway.
@@ -55,17 +60,20 @@ def fit_network(
     """The network without the first `cut` rows, and the same after some training on all.
 
     `inputs` are (features, n), and end with so many `anchors`. `cells` (2, n) hold the ends of each
-    row's stretch of normal scores, or of its category if there are `levels` of them.
+    row's stretch of normal scores, or of its category if there are `levels` of them. Each row has
+    a weight, and may come in several successive completions of its blanks.
     """
     head = _softmax_head if levels else _cell_head if (cells[0] < cells[1]).any() else _point_head
     count, cells = len(weights), np.array([cells[0], np.maximum(cells[1], cells[0] + _POINT)])
-    guesses = inputs[len(inputs) - anchors :, cut:]
-    start = _first_layers(len(inputs), guesses, cells[:, cut:], weights[cut:], levels, rng)
-    weights = weights / weights.mean()
-    trainer = _NetworkTrainer(inputs.astype(np.float32), anchors, cells, weights, head, rng)
-    with time_limit(seconds_left() / (1 + _FURTHER)):
+    copies, further = cells.shape[1] // count, _FURTHER * cut / count
+    own = slice(cut * copies, None, copies)
+    guesses = inputs[len(inputs) - anchors :, own]
+    start = _first_layers(len(inputs), guesses, cells[:, own], weights[cut:], levels, rng)
+    weights = np.repeat(weights / weights.mean(), copies)
+    trainer = _NetworkTrainer(inputs.astype(np.float32), anchors, cells, weights, copies, head, rng)
+    with time_limit(seconds_left() / (1 + further)):
         trial = trainer.until_stalled(start, cut, most_steps)
-    final = trainer.run(trial, 0, int(trial.steps * _FURTHER)).layers
+    final = trainer.run(trial, 0, int(trial.steps * further)).layers
     final = trainer.recentred(final) if count <= _RECENTRING_ROWS else final
     kind, places = Softmax if levels else Network, (len(inputs), tuple(range(len(inputs))))
     return kind(*places, trial.layers, 1 / count, anchors), kind(*places, final, 1 / count, anchors)
@@ -84,7 +92,8 @@ def _first_layers(
     The width, in eights, and the number of members grow with the root of the rows.
     """
     count, layers, size = weights.sum(), [], 1 + features
-    width = int(np.clip(8 * round(np.sqrt(count) / 20), 8, 96)) * (features > 0)
+    eights = min(np.sqrt(count) / 20, np.clip(features, *_WIDTHS) / 8)
+    width = 8 * max(round(eights), 1) * (features > 0)
     for _ in range(_DEPTH):
         layers.append(random_layer(np.ones((width, size)), rng))
         size += width
@@ -126,12 +135,17 @@ class _NetworkTrainer:
     anchors: int
     cells: Array
     weights: Array
+    copies: int
     head: _Head
     rng: np.random.Generator
 
+    @property
+    def count(self) -> int:
+        return len(self.weights) // self.copies
+
     def until_stalled(self, start: _Layers, cut: int, most_steps: int) -> _Snapshot:
         """The stage that is best on the first `cut` rows. A first stall cuts the rate."""
-        count, length, gained = len(self.weights), max(_LEAST_STEPS, cut // 40), 0
+        count, length, gained = self.count, int(np.clip(cut // 40, *_ROUND_STEPS)), 0
         longest = LONGEST_SIDE * (count >= _SOAP_ROWS)
         now = best = _Snapshot(tuple(Soap.of(each, longest) for each in start), start)
         first = record = self._judged(now, cut)[1]
@@ -151,9 +165,10 @@ class _NetworkTrainer:
 
     def run(self, stage: _Snapshot, first: int, steps: int) -> _Snapshot:
         """Train on the rows from `first` on."""
-        optimisers, mean, count = list(stage.optimisers), list(stage.mean), len(self.weights)
+        optimisers, mean = list(stage.optimisers), list(stage.mean)
+        batch = min(self.count - first, int(_BATCH * np.sqrt(max(1, self.count / _BATCH_ROWS))))
         for step in range(stage.steps, stage.steps + steps):
-            rows = self.rng.integers(first, count, min(count - first, _BATCH))
+            rows = self.rng.integers(first * self.copies, len(self.weights), batch)
             for k, gradient in enumerate(
                 self._gradients([each.layer for each in optimisers], rows)
             ):
@@ -184,9 +199,10 @@ class _NetworkTrainer:
 
     def _judged(self, stage: _Snapshot, cut: int) -> tuple[_Snapshot, float]:
         """The stage after a scoring step in its widening, and its held-out mean log likelihood."""
-        outputs, units, _ = forward(stage.layers, self.inputs[:, :cut])
-        masses, slopes = self._scored(outputs, units, self.cells[:, :cut])
-        shares = self.weights[:cut] / self.weights[:cut].sum()
+        held = slice(cut * self.copies)
+        outputs, units, _ = forward(stage.layers, self.inputs[:, held])
+        masses, slopes = self._scored(outputs, units, self.cells[:, held])
+        shares = self.weights[held] / self.weights[held].sum()
         slope = slopes[-1] @ shares * (self.anchors > 0)
         move = slope / (slopes[-1] ** 2 @ shares + _WIDENING_DAMPING / cut)
         move = float(np.clip(move, -_MOST_WIDENING, _MOST_WIDENING))
@@ -195,7 +211,7 @@ class _NetworkTrainer:
 
     def _scored(self, outputs: Array, units: Array, cells: Array) -> tuple[Array, Array]:
         end = 1 + len(self.inputs)
-        return self.head(outputs, units[end - self.anchors : end], cells, 1 / len(self.weights))
+        return self.head(outputs, units[end - self.anchors : end], cells, 1 / self.count)
 
 
 def _point_head(outputs: Array, anchors: Array, cells: Array, stray: float) -> tuple[Array, Array]:

@@ -14,8 +14,11 @@ _Weighted = tuple[Array, Array]
 WIDENING = 1.75
 # A variance from N draws has a relative error of √(kurtosis / N), which these make about 3%.
 _DRAWS_PER_KURTOSIS, DRAWS = 1000, 20_000
-# Each tail may add this share to the column's variance, which is 4% of its spread.
-_SPARE_VARIANCE = 0.08
+# Each tail may add this over the root of the rows to the column's variance, as about two standard
+# errors of it, within these limits.
+_SPARE_VARIANCE, _SPARE_LIMITS = 3.6, (0.015, 0.08)
+# A row keeps at least this share of the density that it had before the squeeze.
+LOG_UNSQUEEZED = np.log(1e-3)
 # A tail's length is the stretch that this many of the outermost rows cover.
 _TAIL_ROWS = 20
 # In those lengths past the last row. Widened draws of an exponential tail come about this far.
@@ -32,8 +35,8 @@ _SQUEEZES = [(start, 2) for start in (2, 1.5, 1, 0.5)] + [(0, 2 * 0.85**k) for k
 class Tails(Bijection, kind="maps.tails"):
     """The identity between `starts`. An excess e beyond one becomes s log(1 + e / s).
 
-    Past an excess of `reaches` the slope is 1 again. Nothing is drawn there, so a far row keeps
-    the density that the inner map gives. Arrays are (2, d), for the lower and the upper tail.
+    Past an excess of `reaches`, where nothing is drawn, the slope is 1 again. Arrays are (2, d),
+    for the lower and the upper tail.
     """
 
     starts: Array
@@ -46,12 +49,22 @@ class Tails(Bijection, kind="maps.tails"):
     def pull(self, y: Array) -> tuple[Array, Array]:
         return self._apply(y, invert=True)
 
+    def carried(self, inner: Bijection, y: Array) -> Array:
+        """A squeeze all but rules out the rows just past it, so they keep a trace of their own."""
+        log_density, rows = super().carried(inner, y), np.asarray(self.outside(y).any(axis=1))
+        if rows.any():
+            trace = inner.for_rows(rows).log_density(y[rows]) + LOG_UNSQUEEZED
+            log_density[rows] = np.fmax(log_density[rows], trace)
+        return log_density
+
     def given(self, known: Array, innermost: bool = True) -> "Tails":
         return Tails(*(a[:, np.isnan(known)] for a in (self.starts, self.scales, self.reaches)))
 
+    def outside(self, points: Array) -> Array:
+        return (points < self.starts[0]) | (points > self.starts[1])
+
     def _apply(self, points: Array, invert: bool) -> tuple[Array, Array]:
-        outside = (points < self.starts[0]) | (points > self.starts[1])
-        if not outside.any():
+        if not (outside := self.outside(points)).any():
             return points, np.zeros(len(points))
         rows, columns = np.nonzero(outside)
         at = (points[rows, columns] > self.starts[1, columns]).astype(int), columns
@@ -108,7 +121,8 @@ def _upper_tail(
         """Counted so that a point just past the base adds nothing."""
         return ((np.maximum(points, base) - mean) / length) ** 2 - ((base - mean) / length) ** 2
 
-    allowed = shares @ (outer_variance(column) + _SPARE_VARIANCE * ((column - mean) / length) ** 2)
+    spare = np.clip(_SPARE_VARIANCE * np.sqrt(share / _TAIL_ROWS), *_SPARE_LIMITS)
+    allowed = shares @ (outer_variance(column) + spare * ((column - mean) / length) ** 2)
     beyond, chances = (each[draws[0] > base] for each in draws)
     beyond, chances = np.r_[beyond, furthest], np.r_[chances, _UNSEEN_ROWS * share / _TAIL_ROWS]
     if furthest < top + _HARMLESS * length and chances @ outer_variance(beyond) <= allowed:
