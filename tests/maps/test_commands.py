@@ -10,18 +10,24 @@ import pytest
 import pushforward as pf
 from pushforward.datasets.densities import density
 
+FRAME = pd.DataFrame(density("banana", 1000).samples, columns=["pH", "<i>y"])
+
 
 @pytest.fixture
 def table(command):
-    frame = pd.DataFrame(density("banana", 1000).samples, columns=["pH", "<i>y"])
-    frame.to_csv("table.csv", index=False)
-    return frame
+    FRAME.to_csv("table.csv", index=False)
+    return FRAME
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return pf.fit(FRAME, "polynomial")
 
 
 @pytest.fixture
-def model(table):
-    (model := pf.fit(table, "polynomial")).save("model.pf")
-    return model
+def model(table, fitted):
+    fitted.save("model.pf")
+    return fitted
 
 
 def test_fit_matches_the_call_and_writes_a_report(command, table):

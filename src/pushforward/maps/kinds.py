@@ -41,6 +41,7 @@ class Column(Stored, kind="maps.column"):
         span: The values between which the data says enough to condition on.
         period: An angle's full turn. Inside a map it runs from `seam`, and outside from `origin`.
         has_blanks: Whether the fit saw it missing.
+        local_days: Whether it holds midnights of a time zone, and so counts by the local clock.
     """
 
     name: str
@@ -52,19 +53,22 @@ class Column(Stored, kind="maps.column"):
     seam: float = 0.0
     origin: float = 0.0
     has_blanks: bool = False
+    local_days: bool = False
 
     @property
     def is_ordered(self) -> bool:
         return self.dtype == "ordered category" or not any(isinstance(v, str) for v in self.levels)
 
-    def typical(self, draws: Array) -> Array:
-        """For each row of draws, the likeliest category, or else the mean in its kind."""
+    def typical(self, points: Array, weights: Array) -> Array:
+        """For each row of weighted points, the likeliest category, or else the mean in its kind."""
         if self.levels:
-            return np.array([(draws == k).sum(axis=1) for k in range(len(self.levels))]).argmax(0)
+            shares = np.zeros((len(points), len(self.levels)))
+            np.add.at(shares, (np.arange(len(points))[:, None], points.astype(int)), weights)
+            return shares.argmax(axis=1)
         if self.period:
-            turns = np.angle(np.exp(2j * np.pi * draws / self.period).mean(axis=1)) / (2 * np.pi)
-            return self.encode(self.period * turns)
-        means = np.where(np.ptp(draws, axis=1) > 0, draws.mean(axis=1), draws[:, 0])
+            turns = np.angle(np.vecdot(weights, np.exp(2j * np.pi * points / self.period)))
+            return self.encode(self.period * turns / (2 * np.pi))
+        means = np.vecdot(weights, points)
         return means.round() if self.holds == "whole" else means
 
     def encode(self, cells: Array) -> Array:

@@ -16,6 +16,7 @@ from pushforward.maps.kinds import FEW_VALUES, KINDS, MOST_LEVELS, Column, numer
 _STRAY_SHARE = 0.01
 # Other ways to write a date leave open which number is the month.
 _ISO_DATE = r"\d{4}-\d\d-\d\d"
+_DAY = 86_400
 
 
 def as_frame(data: Any) -> Any:
@@ -166,6 +167,15 @@ class UserTable:
         columns[position] = dates.dt.tz_localize(None)
         return replace(self, columns=columns)
 
+    def by_local_clock(self, position: int, dtype: str) -> "UserTable":
+        """The table with a column of instants as the clocks in the zone of `dtype` show them."""
+        import pandas as pd
+
+        columns, zone = list(self.columns), pd.DatetimeTZDtype.construct_from_string(dtype).tz
+        if getattr(columns[position].dtype, "tz", None):
+            columns[position] = columns[position].dt.tz_convert(zone).dt.tz_localize(None)
+        return replace(self, columns=columns)
+
     def numbers(self, position: int) -> Array:
         values = self.parsed(position)
         remedy = "Correct the value, or leave the cell blank"
@@ -181,7 +191,9 @@ class UserTable:
         for k, column in enumerate(schema):
             if column.holds != "category":
                 written = column.dtype.startswith("datetime") and self.columns[k].dtype.kind == "O"
-                values[k] = column.encode((self.with_dates(k) if written else self).numbers(k))
+                cells = self.with_dates(k) if written else self
+                cells = cells.by_local_clock(k, column.dtype) if column.local_days else cells
+                values[k] = column.encode(cells.numbers(k))
                 continue
             values[k] = column.encode(np.asarray(self.columns[k], dtype=object))
             known = ", ".join(map(repr, column.levels[:8])) + ", ..." * (len(column.levels) > 8)
@@ -246,7 +258,9 @@ def _column(cells: UserTable, k: int, declared: str | None, kept: bool) -> Colum
         return Column(name, "ignore")
     if cell.dtype.kind in "Mm":
         declared = declared or ("continuous" if (values % 1).any() else "whole")
-        return replace(numeric_column(name, values, dtype, declared), dtype=dtype)
+        zoned = getattr(cell.dtype, "tz", None) and declared == "whole"
+        days = bool(zoned and not (cells.by_local_clock(k, dtype).numbers(k)[present] % _DAY).any())
+        return replace(numeric_column(name, values, dtype, declared), dtype=dtype, local_days=days)
     return numeric_column(name, values, "float64" if cell.dtype.kind == "O" else dtype, declared)
 
 
@@ -337,11 +351,13 @@ def _typed(values: Array, column: Column) -> Any:
         return pd.Categorical(values, column.levels, ordered=column.dtype != "category")
     dtype = pd.api.types.pandas_dtype(column.dtype)
     if dtype.kind in "Mm":
-        times = pd.to_timedelta(values, unit="s")
-        zero = (
-            pd.Timestamp(0, tz=getattr(dtype, "tz", None)) if dtype.kind == "M" else pd.Timedelta(0)
-        )
-        return pd.Series(zero + times).astype(dtype)
+        times, zone = pd.to_timedelta(values, unit="s"), getattr(dtype, "tz", None)
+        if column.local_days:
+            first = np.ones(len(times), bool)
+            times = (pd.Timestamp(0) + times).tz_localize(zone, first, "shift_forward")
+        elif dtype.kind == "M":
+            times = pd.Timestamp(0, tz=zone) + times
+        return pd.Series(times).astype(dtype)
     if dtype.kind in "iu":
         room = np.iinfo(getattr(dtype, "numpy_dtype", dtype))
         values = np.clip(values, room.min, room.max)

@@ -13,16 +13,16 @@ from pushforward.checks import as_count, as_table, is_labelled, labelled, seeded
 from pushforward.errors import InputError
 from pushforward.maps.bijection import Bijection
 from pushforward.maps.calibration import Calibration
-from pushforward.maps.conditioning import Conditioned, NestedSampler, Sampler, condition
+from pushforward.maps.conditioning import Conditioned, NestedSampler, condition
 from pushforward.maps.families.bounds import position_of
 from pushforward.maps.kinds import Column, plausible_span
+from pushforward.maps.quadrature import QUANTILE_DRAWS, ROW_DRAWS, quantiles, weighted_nodes
+from pushforward.maps.sampler import Sampler
 from pushforward.maps.tables import UserTable, as_frame, decoded, with_filled
 from pushforward.result import Result
 
 # Small enough for the processor's cache.
 _BATCH = 16_384
-# Draws for each row, behind a quantile, and behind a rank or an imputed value.
-_QUANTILE_DRAWS, _ROW_DRAWS = 4000, 200
 # Conditions are unheard of if this share of the map's own draws is less likely than their rows.
 _UNHEARD_OF = 0.001
 _EXTRAPOLATED = (
@@ -163,7 +163,8 @@ class TransportMap(Result, kind="maps.transport_map"):
     def quantile(self, q: Any, given: Any = None, seed: Any = 0) -> Any:
         """Each column's quantiles, for every row of `given`. Unordered categories have none.
 
-        They are exact for a conditional map of one column, and else come from 4,000 draws a row.
+        They are exact for a conditional map of one column, and else as good as 4,000 draws a row.
+        An angle's run round the circle, from where its rows are fewest.
 
         Args:
             q: A level between 0 and 1, or several.
@@ -185,10 +186,7 @@ class TransportMap(Result, kind="maps.transport_map"):
             cells, free, points = self._conditions(given)
         if not (free := [k for k in free if self._schema[k].is_ordered]):
             raise InputError("Unordered categories have no quantiles. Use `sample` or `log_prob`.")
-        if (found := self._sampler.quantiles(*self._box(points), levels)) is None:
-            parts = self._sampler.draws(*self._box(points), _QUANTILE_DRAWS, seeded(seed), False)
-            each = [np.quantile(part, levels, axis=1, method="inverted_cdf") for part in parts]
-            found = np.concatenate(each, axis=1).swapaxes(0, 1)
+        found = quantiles(self._sampler, self._box(points), levels, seeded(seed))
         if cells is None:
             return self._decoded(found[0][:, free], free, levels)
         if np.ndim(q) == 0:
@@ -216,13 +214,13 @@ class TransportMap(Result, kind="maps.transport_map"):
             raise InputError("rows has no values to judge, outside the given columns.")
         truth, points[:, free] = points[:, free], np.nan
         counts, done = [], 0
-        for part in self._sampler.draws(*self._box(points), _ROW_DRAWS, rng, False):
+        for part in self._sampler.draws(*self._box(points), ROW_DRAWS, rng, False):
             own, done = truth[done : done + len(part), None], done + len(part)
             counts.append(
                 [(part[:, :, free] < own).sum(axis=1), (part[:, :, free] == own).sum(axis=1)]
             )
         below, tied = np.concatenate(counts, axis=1)
-        ranks = (below + rng.random(below.shape) * (tied + 1)) / (_ROW_DRAWS + 1)
+        ranks = (below + rng.random(below.shape) * (tied + 1)) / (ROW_DRAWS + 1)
         return Calibration.of(ranks + 0 * truth, [column.name for column in self._take(free)])
 
     def impute(self, table: Any, draws: int | None = None, seed: Any = 0) -> Any:
@@ -244,12 +242,11 @@ class TransportMap(Result, kind="maps.transport_map"):
         (cells, _, points), rng = self._points(table, None, "table"), seeded(seed)
         count = 1 if draws is None else as_count(draws, "draws", 1)
         blank, filled = np.isnan(points).any(axis=1), np.repeat(points[:, None], count, axis=1)
-        if blank.any():
-            wanted = _ROW_DRAWS if draws is None else count
-            parts = self._sampler.draws(*self._box(points[blank]), wanted, rng, False)
-            filled[blank] = np.concatenate(
-                [part if draws else self._typical(part) for part in parts]
-            )
+        box = self._box(points[blank])
+        if draws:
+            filled[blank] = np.concatenate(list(self._sampler.draws(*box, count, rng, False)))
+        else:
+            filled[blank, 0] = self._typical(box, rng)
         if not is_labelled(table := as_frame(table)):
             rows = filled.reshape(-1, len(self._schema))
             values = decoded(np.nan_to_num(rows), self._schema, named=False)
@@ -290,7 +287,7 @@ class TransportMap(Result, kind="maps.transport_map"):
             "notes": [_APPROXIMATE.format(error)] if error is not None else [],
         }
         if len(given) > 1 and not self.given:
-            rows = next(self._sampler.draws(low[None], high[None], _ROW_DRAWS, seeded(seed), False))
+            rows = next(self._sampler.draws(low[None], high[None], ROW_DRAWS, seeded(seed), False))
             if np.quantile(self.bijection.log_density(rows[0]), 0.9) < self._least_usual:
                 diagnostics["notes"] = [_EXTRAPOLATED, *diagnostics["notes"]]
         schema = self._take(free)
@@ -328,12 +325,12 @@ class TransportMap(Result, kind="maps.transport_map"):
         """Where conditions are answered. A map that saw no table goes by its own draws."""
         if self.schema:
             return [column.span for column in self.schema]
-        return [plausible_span(column) for column in np.asarray(self.sample(_QUANTILE_DRAWS)).T]
+        return [plausible_span(column) for column in np.asarray(self.sample(QUANTILE_DRAWS)).T]
 
     @cached_property
     def _least_usual(self) -> float:
         """The log density below which the map's own draws seldom fall."""
-        return np.quantile(self.sample_and_log_prob(_QUANTILE_DRAWS)[1], _UNHEARD_OF)
+        return np.quantile(self.sample_and_log_prob(QUANTILE_DRAWS)[1], _UNHEARD_OF)
 
     @cached_property
     def _sampler(self) -> Sampler | NestedSampler:
@@ -451,10 +448,14 @@ class TransportMap(Result, kind="maps.transport_map"):
         free = np.isnan(points) & np.isin(np.arange(points.shape[1]), self.drawn)
         return np.where(free, -np.inf, points), np.where(free, np.inf, points)
 
-    def _typical(self, draws: Array) -> Array:
-        """(rows, 1, d) best guesses from (rows, draws, d) draws."""
-        pairs = zip(self._schema, np.moveaxis(draws, 2, 0), strict=True)
-        return np.array([column.typical(own) for column, own in pairs]).T[:, None]
+    def _typical(self, box: tuple[Array, Array], rng: np.random.Generator) -> Array:
+        """The rows, with the best guess in each free cell."""
+        guesses, free = box[0].copy(), box[0] < box[1]
+        for rows, nodes, weights in weighted_nodes(self._sampler, box, rng):
+            for k, column in enumerate(self._schema):
+                at = free[rows, k]
+                guesses[rows[at], k] = column.typical(nodes[at, :, k], weights[at])
+        return guesses
 
     def _draw(self, n: int, seed: Any, scored: bool) -> tuple[Any, Array]:
         n, rng = as_count(n, "n", most=2**33 // self.dim), seeded(seed)
