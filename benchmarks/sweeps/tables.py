@@ -13,7 +13,7 @@ from sklearn.model_selection import cross_val_score
 
 import pushforward as pf
 
-SEEDS = (6000, 6040)
+SEEDS = (9000, 9040)
 TOO_SLOW = 60
 FRESH = 1500
 KINDS = {
