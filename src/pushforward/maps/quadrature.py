@@ -15,7 +15,7 @@ from pushforward.arrays import Array, batches
 from pushforward.maps.conditioning import NestedSampler
 from pushforward.maps.families.coded import Coded
 from pushforward.maps.families.network import Softmax
-from pushforward.maps.sampler import Rows, Sampler
+from pushforward.maps.sampler import Conditions, Sampler
 from pushforward.maps.triangular import Component
 from pushforward.numerics.roots import bracketed_newton
 
@@ -125,7 +125,9 @@ def _weighted_quantiles(
     return found
 
 
-def _sufficient_size(sampler: Sampler, rows: Rows, levels: Array, rng: np.random.Generator) -> int:
+def _sufficient_size(
+    sampler: Sampler, rows: Conditions, levels: Array, rng: np.random.Generator
+) -> int:
     """The least lattice that errs no more than draws would on some of the rows, or else 0."""
     if not (mixed := [part for part in _asked(sampler, rows) if _has_free_parents(part, rows)]):
         return 1
@@ -145,7 +147,7 @@ def _sufficient_size(sampler: Sampler, rows: Rows, levels: Array, rng: np.random
 
 
 def _mean_quantiles(
-    sampler: Sampler, rows: Rows, levels: Array, size: int, rng: np.random.Generator
+    sampler: Sampler, rows: Conditions, levels: Array, size: int, rng: np.random.Generator
 ) -> Array:
     """As (d, rows × levels) values inside the outer layers."""
     given = np.where(rows.low < rows.high, 0, rows.low).repeat(len(levels), axis=1)
@@ -159,16 +161,16 @@ def _mean_quantiles(
     return found
 
 
-def _asked(sampler: Sampler, rows: Rows) -> list[Component]:
+def _asked(sampler: Sampler, rows: Conditions) -> list[Component]:
     free = rows.low < rows.high
     return [part for part in sampler.core.components if free[part.column].all()]
 
 
-def _has_free_parents(part: Component, rows: Rows) -> bool:
+def _has_free_parents(part: Component, rows: Conditions) -> bool:
     return bool((rows.low < rows.high)[list(part.parents)].any())
 
 
-def _parents(sampler: Sampler, rows: Rows, size: int) -> Array:
+def _parents(sampler: Sampler, rows: Conditions, size: int) -> Array:
     """(d, rows × size) nodes, in which the free cells that have children are filled in."""
     drawn = np.zeros_like(rows.drawn)
     for parents in (list(part.parents) for part in sampler.core.components):

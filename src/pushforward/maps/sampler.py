@@ -38,7 +38,7 @@ _MOVES = 4
 _STAND_IN_DRAWS = 4000
 
 
-class Rows(NamedTuple):
+class Conditions(NamedTuple):
     """Conditions as (d, rows) arrays. A value has `low` equal to `high`; no limit is infinite.
 
     `drawn` marks free cells on which something given depends, and `weighed` the given cells whose
@@ -50,11 +50,11 @@ class Rows(NamedTuple):
     drawn: Array
     weighed: Array
 
-    def take(self, rows: Array | slice) -> "Rows":
-        return Rows(*(each[:, rows] for each in self))
+    def take(self, rows: Array | slice) -> "Conditions":
+        return Conditions(*(each[:, rows] for each in self))
 
-    def repeat(self, count: int) -> "Rows":
-        return Rows(*(each.repeat(count, axis=1) for each in self))
+    def repeat(self, count: int) -> "Conditions":
+        return Conditions(*(each.repeat(count, axis=1) for each in self))
 
 
 class Sampler:
@@ -126,10 +126,10 @@ class Sampler:
         y, count = self.outer.push(data[self.own].T)[0], data.shape[1] // len(low)
         return np.clip(y.reshape(len(low), count, low.shape[1]), low[:, None], high[:, None])
 
-    def _particles(self, rows: Rows) -> int:
+    def _particles(self, rows: Conditions) -> int:
         return max(_LEAST_PARTICLES, _CALL_PARTICLES // max(1, rows.low.shape[1]))
 
-    def rows(self, low: Array, high: Array) -> Rows:
+    def rows(self, low: Array, high: Array) -> Conditions:
         ends = []
         for end in (low, high):
             pulled = self.outer.pull(np.where(np.isfinite(end), end, 0))[0]
@@ -139,7 +139,7 @@ class Sampler:
         for part in reversed(self.core.components):
             needed[list(part.parents)] |= needed[part.column]
             weighed[part.column] |= limited[part.column] & free[list(part.parents)].any(axis=0)
-        return Rows(*ends, needed & free, limited if self.target else weighed)  # type: ignore[call-arg]
+        return Conditions(*ends, needed & free, limited if self.target else weighed)  # type: ignore[call-arg]
 
     def _outer_log_slopes(self, values: Array, known: Array) -> Array:
         """What the outer layers add to the log density of each row's `known` cells."""
@@ -150,7 +150,7 @@ class Sampler:
             total[known[:, k]] += alone.pull(values[known[:, k], k, None])[1]
         return total
 
-    def weighted(self, rows: Rows, z: Array) -> tuple[Array, Array]:
+    def weighted(self, rows: Conditions, z: Array) -> tuple[Array, Array]:
         """The (d, n) points that reference points `z` give, and their log weights."""
         data, logs = np.where(rows.low < rows.high, 0, rows.low), np.zeros(z.shape[1])
         for part in self.core.components:
@@ -172,7 +172,7 @@ class Sampler:
         return data, np.fmax(logs, -1e100)
 
     def _temper(
-        self, rows: Rows, size: int, rng: np.random.Generator, distinct: bool
+        self, rows: Conditions, size: int, rng: np.random.Generator, distinct: bool
     ) -> tuple[Array, Array, Array]:
         """(d, rows, size) reference points, their log weights, and each row's log evidence."""
         dim, count = rows.low.shape
@@ -198,7 +198,7 @@ class Sampler:
 
     def _moved(
         self,
-        rows: Rows,
+        rows: Conditions,
         z: Array,
         logs: Array,
         powers: Array,
@@ -222,7 +222,7 @@ class Sampler:
         return z, logs
 
     def _finished(
-        self, rows: Rows, z: Array, rng: np.random.Generator, low: Array, high: Array
+        self, rows: Conditions, z: Array, rng: np.random.Generator, low: Array, high: Array
     ) -> Array:
         """The draws for settled reference points, with the cells that waited drawn afresh."""
         unweighed = rows._replace(weighed=rows.weighed & rows.drawn)
