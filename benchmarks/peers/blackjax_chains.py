@@ -15,14 +15,14 @@ import numpy as np
 from bayesian_models import MODELS
 
 from pushforward import fit_model
-from pushforward.inference import hamiltonian, programs, sparse_map, warps
+from pushforward.inference import hamiltonian, hub_coupling, low_rank_linear, programs, shear, warps
 
 
 def pushed(layer, z):
     """One point through one of our layers, with the log-determinant."""
-    if isinstance(layer, sparse_map.Axes):
+    if isinstance(layer, low_rank_linear.Axes):
         return layer.matrix @ z, 0.0
-    if isinstance(layer, sparse_map.LowRankLinear):
+    if isinstance(layer, low_rank_linear.LowRankLinear):
         stretched = z + layer.axes @ (z @ layer.axes * (layer.stretches - 1))
         return layer.centre + layer.scale * stretched, 0.0
     if isinstance(layer, warps.Warps):
@@ -33,10 +33,14 @@ def pushed(layer, z):
         bend = rates * (own - starts)
         y = values + jnp.exp(logs) * jnp.expm1(bend) / rates
         return z.at[layer.columns].set(y), (logs + bend).sum()
+    if isinstance(layer, shear.Shear):
+        along = layer.leads @ z - layer.centres
+        terms = jnp.outer(along, along), jnp.exp(-((along[:, None] - shear._BELLS) ** 2) / 2)
+        return z + jnp.concatenate([each.ravel() for each in terms]) @ layer.shifts, 0.0
     parents = (z[layer.parents] - layer.centres) / layer.spreads
-    ramps, one = sparse_map._STEEPNESS * (parents[0] - sparse_map._KNOTS), jnp.ones(1)
+    ramps, one = hub_coupling._STEEPNESS * (parents[0] - hub_coupling._KNOTS), jnp.ones(1)
     terms = jnp.outer(jnp.concatenate([one, jax.nn.sigmoid(ramps)]), parents.at[0].set(1))
-    hinges = jax.nn.softplus(ramps) / sparse_map._STEEPNESS
+    hinges = jax.nn.softplus(ramps) / hub_coupling._STEEPNESS
     log_scales = jnp.concatenate([one, parents[:1], hinges]) @ layer.log_scale
     return terms.ravel() @ layer.location + jnp.exp(log_scales) * z, log_scales.sum()
 
@@ -46,9 +50,9 @@ def ours(model):
     seen, transition = {"seconds": 0.0, "gradients": 0}, hamiltonian.HamiltonianSampler._transition
     with_gradient = programs.with_gradient
 
-    def timed(sampler, *arguments):
+    def timed(sampler, *arguments, **options):
         began, before = time.process_time(), sampler.budget.spent
-        acceptance = transition(sampler, *arguments)
+        acceptance = transition(sampler, *arguments, **options)
         seen["seconds"] += time.process_time() - began
         seen["gradients"] += sampler.budget.spent - before
         seen["sampler"] = sampler

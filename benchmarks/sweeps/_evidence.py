@@ -7,12 +7,16 @@ import numpy as np
 import pushforward as pf
 
 
-def scored(log_density, start, mean, std, log_evidence=0.0, **options):
-    """An answer is wrong if it is off and does not say that it is unsure."""
+def scored(log_density, start, mean, std, log_evidence=0.0, axes=None, **options):
+    """An answer is wrong if it is off and does not say that it is unsure.
+
+    The true moments are of the parameters, or else along the columns of `axes`.
+    """
     began = time.process_time()
     posterior = pf.fit_density(log_density, start, **options)
     seconds, figures = time.process_time() - began, posterior.diagnostics
     draws, error = posterior.sample(40_000), abs(posterior.log_evidence - log_evidence)
+    draws = draws if axes is None else draws @ axes
     moments = np.r_[(draws.mean(axis=0) - mean) / std, draws.std(axis=0) / std - 1]
     moment_error = float(np.nanmax(np.abs(moments)))
     close = bool(error < 0.05 and moment_error < 0.1)

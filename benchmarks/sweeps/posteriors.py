@@ -1,11 +1,18 @@
-"""`fit_density` on random funnels, bent ridges and hierarchies, in turn, with known evidence."""
+"""`fit_density` on random funnels, ridges, hierarchies and thin bends, with known evidence."""
 
 import numpy as np
 from scipy import stats
 
 from ._evidence import scored
 
-SEEDS, TOO_SLOW = (6060, 6090), 30
+SEEDS, TOO_SLOW = (9000, 9048), 30
+# Each with its derivative.
+CURVES = [
+    (np.square, lambda t: 2 * t),
+    (lambda t: np.sin(2 * t), lambda t: 2 * np.cos(2 * t)),
+    (lambda t: np.exp(t / 2), lambda t: np.exp(t / 2) / 2),
+    (lambda t: np.hypot(1, 2 * t), lambda t: 4 * t / np.hypot(1, 2 * t)),
+]
 
 
 def log_normal(x, mean, std):
@@ -48,6 +55,37 @@ def ridge(rng):
     return scored(log_density, rng.normal(size=dim), np.zeros(dim), std)
 
 
+def bends(rng):
+    """11 to 60 parameters, among which one to three thin bends lie at random angles.
+
+    The moments are judged along the bends' own axes, where no other parameter dilutes an error.
+    """
+    dim, count = rng.integers(11, 61), rng.integers(1, 4)
+    curve, slope = CURVES[rng.integers(len(CURVES))]
+    heights, widths = rng.uniform(0.3, 1.5, count), 10 ** rng.uniform(-0.5, 0, dim)
+    widths[: 2 * count] = np.r_[np.ones(count), 10 ** rng.uniform(-1.3, -0.5, count)]
+    rotation, bent = np.linalg.qr(rng.normal(size=(dim, dim))).Q, slice(count, 2 * count)
+
+    def straightened(points):
+        z = points @ rotation
+        z[:, bent] -= heights * curve(z[:, :count])
+        return z
+
+    def log_density(points):
+        return log_normal(straightened(points), 0, widths).sum(axis=1)
+
+    def grad(points):
+        pulls = -(z := straightened(points)) / widths**2
+        pulls[:, :count] -= pulls[:, bent] * heights * slope(z[:, :count])
+        return pulls @ rotation.T
+
+    values = curve(stats.norm.ppf((np.arange(10**5) + 0.5) / 10**5))
+    mean, std = np.zeros(dim), widths.copy()
+    mean[bent], std[bent] = heights * values.mean(), np.hypot(widths[bent], heights * values.std())
+    given = grad if rng.random() < 0.5 else None
+    return scored(log_density, rng.normal(size=dim), mean, std, axes=rotation, grad=given)
+
+
 def hierarchy(rng):
     """Up to 200 groups, centred or not, with a gradient. Given the scale all is Gaussian."""
     groups, centred = int(rng.choice([4, 8, 20, 60, 200])), rng.random() < 0.7
@@ -88,5 +126,5 @@ def hierarchy(rng):
 
 
 def trial(seed):
-    kind = (funnel, ridge, hierarchy)[seed % 3]
+    kind = (funnel, ridge, hierarchy, bends)[seed % 4]
     return kind(np.random.default_rng(seed)) | {"kind": kind.__name__}

@@ -173,6 +173,16 @@ def test_counts_are_filtered_under_their_own_likelihood():
     assert np.sqrt(np.mean((run.mean - exact) ** 2)) < 0.06
 
 
+def test_a_reading_that_leaves_the_sign_open_keeps_both_modes():
+    rng = np.random.default_rng(0)
+    ensemble, grid = rng.normal(0.3, 1, (4000, 1)), np.linspace(-4, 4, 801)
+    run = pf.assimilate(None, ensemble, [1.5], 0.5, observe=np.square)
+    chances = stats.norm.pdf(grid, 0.3) * stats.norm.pdf(1.5, grid**2, 0.5)
+    for part in (lambda x: x > 0, lambda x: abs(x) < 0.7):
+        exact = np.average(part(grid), weights=chances)
+        assert part(run.ensemble).mean() == pytest.approx(exact, abs=0.04)
+
+
 def test_a_normal_likelihood_is_the_kalman_update_even_under_a_vague_prior():
     ensemble, readings = np.random.default_rng(0).normal(0, 1e5, (500, 1)), [3.0, 5.0]
     run = pf.assimilate(None, ensemble, readings, likelihood=stats.norm.logpdf)

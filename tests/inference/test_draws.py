@@ -6,7 +6,6 @@ import pytest
 from scipy import stats
 
 import pushforward as pf
-from pushforward.datasets import posteriors
 from pushforward.inference.importance import DefensiveNormal
 from pushforward.maps.families.scale_mixture import fit_scale_mixture
 from pushforward.numerics.weights import pareto_k
@@ -16,11 +15,6 @@ FORMAT_1 = Path(__file__).parent / "format1"
 
 def normal(points):
     return -0.5 * (points**2).sum(axis=1)
-
-
-@pytest.fixture(scope="module")
-def standard():
-    return pf.fit_density(normal, {"a": 0.0, "$b$": 0.0})
 
 
 @pytest.mark.parametrize("method", ["importance", "metropolis"])
@@ -68,9 +62,8 @@ def test_the_widened_normal_states_its_own_density():
         assert ratios.mean() == pytest.approx(1, abs=0.02)
 
 
-def test_a_loaded_posterior_does_everything(tmp_path):
-    problem = posteriors.curved_ridge()
-    posterior = pf.fit_density(problem.log_density, problem.start)
+def test_a_loaded_posterior_does_everything(curved_ridge, tmp_path):
+    problem, posterior = curved_ridge
     posterior.save(tmp_path / "m.pf")
     loaded = pf.load(tmp_path / "m.pf")
     assert loaded.log_evidence == posterior.log_evidence

@@ -63,10 +63,9 @@ def test_lynx_hare_matches_the_reference_draws(real_data):
     assert_moments(posterior.corrected(problem.log_density, 20_000), *truth, 0.05)
 
 
-@pytest.mark.parametrize("make", [posteriors.curved_ridge, posteriors.two_modes])
-def test_evidence_and_moments_match_closed_forms(make):
-    problem = make()
-    posterior = fitted(problem)
+@pytest.mark.parametrize("fixture", ["curved_ridge", "two_modes"])
+def test_evidence_and_moments_match_closed_forms(fixture, request):
+    problem, posterior = request.getfixturevalue(fixture)
     assert posterior.log_evidence == pytest.approx(problem.log_evidence, abs=0.01)
     assert_moments(posterior.sample(50_000), problem.mean, problem.std, 0.05)
 
@@ -165,9 +164,9 @@ def test_a_hard_edge_gives_the_evidence_within_its_stated_error():
     assert abs(fit.log_evidence - np.log(np.pi)) < 4 * fit.log_evidence_error < 0.02
 
 
-def test_the_same_seed_gives_the_same_map():
-    first, second = (fitted(posteriors.two_modes(), seed=3) for _ in range(2))
-    assert first.sample(5).equals(second.sample(5))
+def test_the_same_seed_gives_the_same_map(two_modes):
+    problem, posterior = two_modes
+    assert fitted(problem).sample(5).equals(posterior.sample(5))
 
 
 def test_evaluations_are_counted_and_a_gradient_saves_some():
@@ -249,18 +248,17 @@ def test_a_solver_that_hangs_far_out_is_broken_off():
     assert "only nearby modes" in posterior.diagnostics["notes"][0]
 
 
-def test_the_clock_does_not_change_the_answer(monkeypatch, caplog):
-    expected = pf.fit_density(normal, [1.0, 2.0])
+def test_the_clock_does_not_change_the_answer(standard, monkeypatch, caplog):
     clock = iter(np.cumsum(np.random.default_rng(0).exponential(3, 10**5)) + time.monotonic())
     monkeypatch.setattr(density_module.time, "monotonic", lambda: next(clock))
     with caplog.at_level(logging.WARNING, "pushforward"):
-        loaded = pf.fit_density(normal, [1.0, 2.0])
-    assert np.array_equal(loaded.sample(5), expected.sample(5))
+        loaded = pf.fit_density(normal, dict.fromkeys(standard.columns, 1.0))
+    assert loaded.sample(5).equals(standard.sample(5))
     assert "max_seconds sets a limit" in caplog.text
 
 
-def test_a_fit_stops_in_time_and_resumes_from_its_checkpoint(monkeypatch, tmp_path):
-    problem, seen, began = posteriors.two_modes(), [0], time.monotonic()
+def test_a_fit_stops_in_time_and_resumes_from_its_checkpoint(two_modes, monkeypatch, tmp_path):
+    (problem, whole), seen, began = two_modes, [0], time.monotonic()
 
     def slow(points):
         seen[0] += len(points)
@@ -273,7 +271,7 @@ def test_a_fit_stops_in_time_and_resumes_from_its_checkpoint(monkeypatch, tmp_pa
     assert 5000 < seen[0] < 5500
     with arguments["checkpoint"].open("ab") as log:
         log.write(b"a torn record")
-    resumed, whole = pf.fit_density(slow, **arguments), fitted(problem)
+    resumed = pf.fit_density(slow, **arguments)
     assert resumed.sample(5).equals(whole.sample(5))
     assert seen[0] < whole.diagnostics["evaluations"] + 50
     with pytest.raises(pf.InputError, match="another density, start or seed"):
@@ -291,8 +289,8 @@ def test_workers_give_the_same_answer():
         ).sample(5)
 
     with ThreadPoolExecutor(2) as pool:
-        assert np.array_equal(fit(pool), fit(None))
-    assert np.array_equal(fit(2), fit(None))
+        assert np.array_equal(fit(pool), alone := fit(None))
+    assert np.array_equal(fit(2), alone)
 
 
 def test_an_array_in_start_is_a_vector_parameter():

@@ -13,7 +13,10 @@ import pushforward as pf
 from pushforward.inference.adaptive_importance import AdaptiveSampler
 from pushforward.inference.convergence import Mixing
 from pushforward.inference.density_matching import _noise_map
-from pushforward.inference.sparse_map import Axes, HubCoupling, LowRankLinear, pushed
+from pushforward.inference.hub_coupling import HubCoupling
+from pushforward.inference.low_rank_linear import Axes, LowRankLinear
+from pushforward.inference.shear import Shear
+from pushforward.inference.sparse_map import pushed
 from pushforward.inference.warps import Warps
 from pushforward.maps.bijection import Chain
 
@@ -124,6 +127,7 @@ def test_the_sparse_map_inverts_and_pulls_gradients_back(seed):
     layers = (
         LowRankLinear(*rng.uniform(0.5, 2, (2, 4)), np.eye(4)[:, 1:3], np.array([0.5, 2])),
         Warps(np.array([2, 0]), rng.normal(-4, 1, 2), rng.normal(0, 0.3, (2, 17))),
+        Shear(np.eye(4)[[0, 2]], rng.normal(size=2), rng.normal(0, 0.1, (22, 4)) * children),
         Axes(np.eye(4) + rng.normal(0, 0.1, (4, 4))),
         HubCoupling(np.array([2, 0]), rng.normal(size=2), np.full(2, 3.0), *coupling),
     )

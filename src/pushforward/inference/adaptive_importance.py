@@ -13,6 +13,8 @@ import numpy as np
 from pushforward.arrays import Array
 from pushforward.errors import FitError
 from pushforward.inference.diagnostics import (
+    EFFECTIVE_DRAWS,
+    EXPORTED_CHAINS,
     GOAL,
     MOST_PARETO_K,
     REQUIRED,
@@ -39,7 +41,8 @@ from pushforward.numerics.weights import (
     tempered,
 )
 
-_FINAL_DRAWS, _MOST_FITTED_ROWS = 10_000, 20_000
+# More rows slow a fit, and gain less than the next round does.
+_MOST_FITTED_ROWS = 20_000
 # In total variation. A fit by likelihood is slower, and will not come closer than this.
 _NEARLY_EXACT = 0.05
 # Gains below this distance are not worth a round.
@@ -52,6 +55,10 @@ _RETRIES = 2
 _LEAST_SIZE = 500
 # With one mode, weights less even than this hide too much, and Markov chains do better.
 _LEAST_EFFICIENCY = {False: 0.3, True: 0.03}
+# Probes follow a ridge for so many hops, from so many sites, unless less mass than this is beyond.
+_HOPS, _SITES, _SLIGHT = 4, 3, 2e-4
+# The final draws reach past this many deviations along every axis that the map has right.
+_EDGE = 3.5
 
 
 class Round(NamedTuple):
@@ -70,7 +77,7 @@ class AdaptiveSampler:
         self.laplace, self.target, self.rng = laplace, laplace.target, laplace.rng
         self.budget, self.fitter = self.target.density.budget, ProposalFitter(laplace)
         self.least = int(min(2000 + 200 * min(self.target.dim, 30), self.budget.remaining / 8))
-        self.final_draws = int(max(self.least, min(_FINAL_DRAWS, self.budget.remaining / 4)))
+        self.final_draws = int(max(self.least, min(EFFECTIVE_DRAWS, self.budget.remaining / 4)))
         self.far_reaching = DefensiveNormal(0.8, scales)
         self.best: WeightDiagnostics | None = None
         self.rounds: list[Round] = []
@@ -195,8 +202,8 @@ class AdaptiveSampler:
         if corrected := not self._exact and trusted and self._correctable(report):
             error = np.sqrt(max(1 / effective_size(weights) - 1 / len(weights), 0))
             evidence = float(sample.log_weights.max() + np.log(weights.sum())), float(error)
-            rows = resampled(weights, 4 * (self.final_draws // 2), self.rng)
-            draws = sample.free[rows].reshape(4, -1, self.target.dim)
+            rows = resampled(weights, EXPORTED_CHAINS * (self.final_draws // 2), self.rng)
+            draws = sample.free[rows].reshape(EXPORTED_CHAINS, -1, self.target.dim)
             worth = min(effective_size(np.bincount(rows) * 1.0), effective_size(weights))
             diagnostics["effective_sample_size"] = worth
         return Approximation(
@@ -217,12 +224,6 @@ def _improves(report: WeightDiagnostics, earlier: list[Round]) -> bool:
     """Whether the map is clearly closer to the posterior than all before, or finds more mass."""
     closer = all(max(report.distance, _NOISE) < 0.8 * each.distance for each in earlier)
     return closer or all(report.log_evidence > each.log_evidence + 1 for each in earlier)
-
-
-_HOPS, _SITES = 4, 3
-# Sites with less than this share of the mass beyond them are not worth a visit.
-_SLIGHT = 2e-4
-_EDGE = 3.5
 
 
 def probe_tails(

@@ -27,7 +27,10 @@ MOST_SCANNED = 12
 _MOST_PULL = 0.7
 # A point is unexplained if it has fallen by less than this share of what known modes predict.
 _UNEXPLAINED = 0.8
-_BLOCK, _KEPT, _BUDGET_SHARE = 4096, 8, 0.25
+# Points are screened in blocks that fit the cache, and a round's best few get an ascent.
+_BLOCK, _KEPT = 4096, 8
+# The scan is the least likely part of a fit to pay, so it gets no more of a budget than this.
+_BUDGET_SHARE = 0.25
 
 
 def points_per_hit(dim: int) -> float:

@@ -15,11 +15,16 @@ from pushforward.inference.target import Target
 from pushforward.maps.bijection import Bijection
 from pushforward.numerics.weights import effective_size, log_mean, pareto_k, relative
 
+# A fit's draws are worth this many, which gives a mean to a hundredth of a standard deviation.
+EFFECTIVE_DRAWS = 10_000
+# Draws that no chains made are cut into this many, since ArviZ's R-hat needs several.
+EXPORTED_CHAINS = 4
 # Mass is uncovered where the posterior is this many times as dense as the map, and stray where
 # the map is this many times as dense as the posterior.
 _MISMATCH = 20.0
 # Above this, averages under importance weights are unreliable.
 MOST_PARETO_K = 0.7
+# The quantiles that mark a column's bulk, and its far ends.
 _LEVELS = np.array([1e-4, 0.05, 0.95, 1 - 1e-4])
 
 
@@ -35,6 +40,8 @@ class AccuracyLimits:
     harmless: tuple[float, float]
 
 
+# A map that meets the goal stands for the posterior by itself. One that meets only what is
+# required may be conditioned, but its draws are corrected.
 GOAL = AccuracyLimits(
     0.8, moment_error=0.045, uncovered=0.002, stray=0.0005, harmless=(0.001, 0.025)
 )

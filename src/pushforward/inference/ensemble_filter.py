@@ -93,8 +93,9 @@ def assimilate(
 
     For each row of `observations`, every member is advanced by `step`, and then moved by a
     triangular map that conditions it on the readings (Spantini, Baptista and Marzouk 2022). A small
-    ensemble gets the deterministic square-root Kalman update, and a large one quadratic terms too.
-    Inflation is estimated, and wild readings are left out. The posterior should have one mode.
+    ensemble gets the deterministic square-root Kalman update, and a large one quadratic terms too,
+    or importance weights where a reading such as x² is far from linear in the state. Inflation is
+    estimated, and wild readings are left out.
 
     Args:
         step: Advances an (n, d) array of members to the next observation; None if they stay put.

@@ -43,7 +43,7 @@ def stochastic_update(
     simulated, seen = (signal + noise) @ whitening, (observed - centre) @ whitening
     gain = (signal @ whitening).T @ anomalies / (count - 1)
     if members.shape[1] > dim:
-        gain[:, dim:] *= _remembered(state, anomalies[:, dim:])
+        gain[:, dim:] *= remembered(state, anomalies[:, dim:])
     updated = members + (seen - simulated) @ gain
     # Beyond the simulated observations, only a straight line can be trusted.
     if not (curved and (np.abs(seen) < np.abs(simulated).max(axis=0)).all()):
@@ -52,7 +52,7 @@ def stochastic_update(
     return updated + correction, bool(correction.any())
 
 
-def _remembered(state: Array, past: Array) -> Array:
+def remembered(state: Array, past: Array) -> Array:
     """1 for a past value that the state clearly depends on, and 0 where chance would do as much."""
     basis = state @ _whitening(state.T @ state)
     explained = np.square(basis.T @ past).sum(axis=0) / (np.square(past).sum(axis=0) + 1e-300)

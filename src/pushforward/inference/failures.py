@@ -9,6 +9,7 @@ from pushforward.inference.target import Target, differences
 from pushforward.maps.bijection import Bijection
 from pushforward.numerics.weights import log_mean
 
+# Enough draws to see 1% fail. Some of those are traced to the edge, within 1/4096 of the way.
 _DRAWS, _TRACED, _BISECTIONS = 1000, 40, 12
 # Losing this share of the mass from one tail narrows a normal by about 3%.
 _MOST_FAILED_MASS = 0.01

@@ -9,6 +9,7 @@ from pushforward.arrays import Array
 from pushforward.checks import LARGEST_VALUE
 from pushforward.errors import FitError
 from pushforward.inference.ensemble_update import stochastic_update, supports_curves
+from pushforward.inference.particle_update import particle_update
 from pushforward.inference.reading_errors import (
     Evidence,
     WildReadings,
@@ -25,9 +26,9 @@ _UNLIKELY, _MOST_INFLATION = 0.03, 2
 # Sampling error takes this many times the degrees of freedom for signal, over the number of
 # members, from the log variance. What else is needed is learnt at this rate, over that number.
 _SAMPLING_ERROR, _LEARNING_RATE = 0.55, 0.1
-# A forecast that is wider than the noise is brought to the readings in this many stages, unless
-# their chance is below this.
-_STAGES, _OFF_COURSE = 2, 0.003
+# A forecast that is wider than the noise is brought to the readings in two stages, unless their
+# chance is below this.
+_OFF_COURSE = 0.003
 # The share of the inflation that past states get.
 _PAST_SHARE = 0.35
 # A forecast without noise of its own can be this many times further off than its spread says.
@@ -115,7 +116,12 @@ class EnsembleFilter:
                 return
         spread, local = self.joint[:, : self.dim].var(axis=0), self.model.localisation
         large = supports_curves(self.count, self.dim, len(seen))
-        if evidence.normal.all() and not local and (large or not self.auto):
+        weighable = self.auto and not local and "rng" not in self.model.observe.extras
+        weighed = particle_update(self.joint, self.dim, evidence, self.rng) if weighable else None
+        if weighed is not None:
+            self.joint, innovation = weighed, serial_update(self.joint[:, :0], evidence)[1]
+            self.record.curved += 1
+        elif evidence.normal.all() and not local and (large or not self.auto):
             innovation = serial_update(self.joint[:, :0], evidence)[1]
             readings = predicted[:, seen], self.model.readings[t, seen], noise[seen]
             self.joint, curved = stochastic_update(
@@ -206,26 +212,18 @@ class EnsembleFilter:
         return bool(self.repeatable) and not self.model.periods.any()
 
     def _in_stages(self, evidence: Evidence, t: int, seen: Array, freedoms: Array) -> Array:
-        """Multiple data assimilation: each share of the likelihood moves the step's own start.
+        """Multiple data assimilation: half of the likelihood moves the step's own start.
 
         The step is then run again, which follows its bends as no regression can.
         """
-        joint, before = self.joint, self.before
-        past = joint[:, self.dim :]
-        for stage in range(_STAGES - 1):
-            moved = self._serial(
-                past if past.size else before, evidence.tempered(1 / _STAGES), seen
-            )[0]
-            states = self.model.step(moved[:, : self.dim], t)
-            predicted, noise = self._predicted(states, t)
-            if not (np.abs(np.c_[states, predicted[:, seen]]) <= LARGEST_VALUE).all():
-                return self._serial(joint, evidence.tempered(1 - stage / _STAGES), seen)[0]
-            before, past = moved[:, : self.dim], moved[:, : past.shape[1]]
-            joint, evidence = (
-                np.c_[states, past],
-                self._evidence(predicted, noise, t, seen, freedoms),
-            )
-        return self._serial(joint, evidence.tempered(1 / _STAGES), seen)[0]
+        past = self.joint[:, self.dim :]
+        moved = self._serial(past if past.size else self.before, evidence.tempered(0.5), seen)[0]
+        states = self.model.step(moved[:, : self.dim], t)
+        predicted, noise = self._predicted(states, t)
+        if not (np.abs(np.c_[states, predicted[:, seen]]) <= LARGEST_VALUE).all():
+            return self._serial(self.joint, evidence, seen)[0]
+        rest = self._evidence(predicted, noise, t, seen, freedoms).tempered(0.5)
+        return self._serial(np.c_[states, moved[:, : past.shape[1]]], rest, seen)[0]
 
     def _inflate(
         self, innovation: Innovation, evidence: Evidence, forecast_variances: Array, seen: Array

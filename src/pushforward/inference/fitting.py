@@ -10,15 +10,16 @@ from pushforward.arrays import Array
 from pushforward.checks import seeded
 from pushforward.errors import FitError, InputError
 from pushforward.inference.checkpoint import Checkpoint
-from pushforward.inference.diagnostics import Approximation
+from pushforward.inference.diagnostics import EFFECTIVE_DRAWS, Approximation
 from pushforward.inference.failures import require_true_gradient
-from pushforward.inference.hamiltonian import EFFECTIVE_DRAWS
+from pushforward.inference.hub_coupling import HubCoupling
 from pushforward.inference.log_density import Budget, BudgetSpent, LogDensity
+from pushforward.inference.low_rank_linear import LowRankLinear
 from pushforward.inference.mode_search import ModeSearch
 from pushforward.inference.parameters import Parameters
 from pushforward.inference.posterior import Posterior
 from pushforward.inference.routes import approximate, searched
-from pushforward.inference.sparse_map import HubCoupling, LowRankLinear
+from pushforward.inference.shear import Shear
 from pushforward.inference.target import Target
 from pushforward.maps.bijection import Bijection, Chain, layers
 from pushforward.maps.diagnostics import PLOTTED_COLUMNS, histograms
@@ -29,6 +30,8 @@ from pushforward.numerics.weights import effective_weights, resampled
 _MOST_UNSEEN = 0.2
 # The least error that is claimed for the evidence after a search that may have missed modes.
 _UNFINISHED = 0.05
+# A smaller share of divergent trajectories moves no figure beyond its Monte Carlo error.
+_NOTED_DIVERGENCES = 0.002
 
 
 def fit_density(
@@ -172,7 +175,8 @@ def _described(bijection: Bijection) -> str:
     core, *outer = layers(bijection)
     if isinstance(core, LowRankLinear):
         hubs = sum(isinstance(layer, HubCoupling) for layer in outer)
-        return f"linear of rank {len(core.stretches)}, with {hubs} hub(s)"
+        bends = sum(len(layer.leads) for layer in outer if isinstance(layer, Shear))
+        return f"linear of rank {len(core.stretches)}, with {hubs} hub(s) and {bends} bend(s)"
     return (
         f"mixture of {len(core.weights)} normal(s)" if isinstance(core, Mixture) else "regressions"
     )
@@ -202,11 +206,12 @@ def least_normal(draws: Array) -> Array:
 def _notes(density: LogDensity, found: Approximation, search: ModeSearch | None) -> list[str]:
     figures, modes = found.diagnostics, len(search.laplace.log_masses) if search else 0
     worth, limit = figures["effective_sample_size"], density.budget.exhausted
+    diverged = figures.get("divergences", 0) / figures.get("trajectories", 1)
     notes = {
         "This answer failed its checks. Use it only to see what went wrong.": bool(found.faults),
         f"{limit} ended the fit early.": bool(limit) and worth < EFFECTIVE_DRAWS,
-        f"{figures.get('divergences', 0):,} trajectories diverged, so a narrow neck or tail may "
-        "have too few draws.": bool(figures.get("divergences")),
+        f"Even with the best step {diverged:.1%} of the trajectories diverged, so about that share "
+        "of the mass may be out of their reach.": diverged > _NOTED_DIVERGENCES,
         "The map and the density overlap too little to give the evidence.": np.isnan(
             found.log_evidence
         ),

@@ -6,7 +6,6 @@ steps together, so each step is one call of the density, and nothing but the den
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
@@ -14,56 +13,55 @@ from scipy.special import ndtri
 from pushforward.arrays import Array
 from pushforward.diagnostics import Check
 from pushforward.inference.convergence import Mixing, bridge_evidence
-from pushforward.inference.diagnostics import Approximation, variance_diagnostic
+from pushforward.inference.diagnostics import EFFECTIVE_DRAWS, Approximation, variance_diagnostic
 from pushforward.inference.failures import require_true_gradient
+from pushforward.inference.importance import worth
 from pushforward.inference.log_density import BudgetSpent
-from pushforward.inference.sparse_map import fit_diagonal_map, fit_sparse_map, hubs_of, pushed
+from pushforward.inference.low_rank_linear import fit_diagonal_map
+from pushforward.inference.outposts import Outposts, State
+from pushforward.inference.sparse_map import fit_sparse_map, leads_of, pushed
+from pushforward.inference.step_ladder import MOST_DIVERGENCES, StepLadder, Tally
 from pushforward.inference.target import Target, differences
 from pushforward.maps.bijection import Chain, log_normal
-from pushforward.numerics.weights import effective_size, relative
 
+# Enough to share the cost of a call of the density, and to judge mixing from short runs.
 CHAINS = 64
-EFFECTIVE_DRAWS = 10_000
 # Iterations between refits of the map. Warm-up ends early, once two windows in a row have mixed.
 _WINDOWS, _WINDOW_R_HAT = (8, 12, 16, 16, 24, 32, 48, 64, 96, 128), 1.25
+# Far from the mass the curvature changes fast, so windows and trajectories are short.
 _MOST_APPROACHES, _APPROACH_WINDOW, _APPROACH_STEPS = 40, 4, 8
 # A map is fitted to this many values, within these numbers of rows.
 _FITTED_CELLS, _FITTED_ROWS = 2**18, (512, 2048)
-# Outposts lie this many deviations along a hub. One is absurd at this error for each parameter.
-_OUTPOSTS, _ABSURD = (1.5, 4.0), 20.0
 # While the map is poor on more than this mass, warm-up needs so many mixed windows in a row.
 _SLIGHT_MASS, _PATIENT_WINDOWS = 0.001, 5
 # Warm-up ends once this share of the budget is gone.
 _WARM_UP_SHARE = 0.75
 # A wrong gradient drives the step ever lower, so below this the gradient is checked.
 _SUSPECT_STEP = 0.05
+# The usual target of NUTS, and a bound on the time of one trajectory.
 _ACCEPTANCE, _MOST_STEPS = 0.8, 256
-# A rise in kinetic energy that only an unstable trajectory shows.
-_DIVERGENT = 1000.0
-# Shares of divergent trajectories: above the first the step is shortened; the second is refused.
-_FEW_DIVERGENCES, _MOST_DIVERGENCES, _MOST_SHORTENINGS = 0.005, 0.01, 3
-# Draws are discarded if the step is shortened within this many trajectories.
-_TRIAL = 30
+# A window leaves out so many trajectories that were mostly rejected, while its step shrinks.
+_MOST_DISCARDED = 30
+# An error in energy far beyond those of a tuned step, and a rise in kinetic energy that only an
+# unstable trajectory shows.
+_GROSS_ERROR, _DIVERGENT = 4.0, 1000.0
 # Jumps after each trajectory, for a perfect map. A rougher map gets fewer.
 _JUMPS = 12
 # One chain that was stuck for a while makes a run look far shorter than it need be.
 _MOST_GROWTH = 1.4
-_MOST_R_HAT, _LEAST_EFFECTIVE = 1.05, 400
+# Looser than is usual for R-hat, since it is the worst of many columns. Chains that still fail
+# warm-up's test after so many moves will not pass.
+_MOST_R_HAT, _LEAST_EFFECTIVE, _HOPELESS_MOVES = 1.05, 400, 1000
 # These bound the time of a run that mixes slowly, and the memory of its draws.
 _MOST_GRADIENTS, _MOST_CELLS = 5_000_000, 2**25
 # In conditional widths. Forward differences do, since the Metropolis test corrects their error.
 _DIFFERENCE_STEP = 1e-5
-_BRIDGE_DRAWS = 4096
+# These give the evidence, and the mass that the chains have not reached, to a few percent.
+_BRIDGE_DRAWS, _FINAL_OUTPOSTS = 4096, 512
+# A tail that should have had so many draws, and has none, is out of reach. So many values are seen.
+_MOST_DRAWS_BEYOND, _REACH_CELLS = 12, 2**22
 # The reference's mean gradient, beyond so many standard errors, is about the mass that is missed.
 _MOST_TILT, _STEIN_ERRORS = 0.02, 4
-
-
-class State(NamedTuple):
-    """Each chain's free point, with the log density and its gradient there."""
-
-    points: Array
-    heights: Array
-    slopes: Array
 
 
 class HamiltonianSampler:
@@ -82,7 +80,7 @@ class HamiltonianSampler:
 
     def run(self, wanted: float = EFFECTIVE_DRAWS, warm: bool = False) -> Approximation | None:
         """What the budget allows, or None if that is too little to judge. `warm` keeps the map."""
-        at_map = None
+        at_map = outposts = None
         with suppress(BudgetSpent):
             self.state = self._evaluated(self.points)
             self.budget.share = _WARM_UP_SHARE
@@ -93,14 +91,15 @@ class HamiltonianSampler:
             self.budget.share = 1.0
             if self.recent is None:
                 return None
-            # The evidence needs the map's own draws, so they come before the budget can run out.
+            # The checks need these points, so they come before the budget can run out.
+            outposts = self._outposts(self.recent, _FINAL_OUTPOSTS)
             at_map = np.concatenate([self._proposed(_BRIDGE_DRAWS // 8)[2] for _ in range(8)])
             self._sample(wanted, at_map, self.recent)
-        return None if at_map is None or len(self.kept) < 8 else self._outcome(at_map)
+        return None if at_map is None or len(self.kept) < 8 else self._outcome(at_map, outposts)
 
     def _forget(self) -> None:
         self.kept: list[tuple[Array, Array]] = []
-        self.moves = self.trajectories = self.divergences = 0
+        self.moves, self.ladder = 0, StepLadder()
         self.forces, self.walled = np.zeros(self.points.shape), False
         self.judged: tuple[int, Mixing] | None = None
 
@@ -111,8 +110,11 @@ class HamiltonianSampler:
         steps = np.broadcast_to(_DIFFERENCE_STEP * self.widths, points.shape)
         return State(points, heights, differences(self.target, points, heights, steps, sides=1))
 
-    def _transition(self, most_steps: int = _MOST_STEPS) -> float:
-        """One trajectory for each chain. Returns the mean chance of acceptance."""
+    def _transition(self, most_steps: int = _MOST_STEPS, rung: int = 0) -> float:
+        """One trajectory for each chain, with the step halved `rung` times.
+
+        Returns the mean chance of acceptance.
+        """
         rng, old = self.rng, self.state
         z = self.bijection.pull(old.points)[0]
         _, log_det, pull_back = pushed(self.bijection, z)
@@ -121,15 +123,10 @@ class HamiltonianSampler:
         kinetic = np.einsum("nd,nd->n", momenta, momenta) / 2
         energy = kinetic - old.heights - log_det
         # Random lengths avoid resonance, and an occasional short step frees a chain that is stuck.
-        count = int(
-            np.clip(
-                np.ceil(rng.uniform(min(1, self.duration / 2), 1.3 * self.duration) / self.step),
-                1,
-                most_steps,
-            )
-        )
+        duration = rng.uniform(min(1, self.duration / 2), 1.3 * self.duration)
+        count = min(int(np.ceil(duration / self.step)), most_steps) << rung
         short = np.where(rng.random((len(z), 1)) < 0.05, 0.25, 1)
-        steps = self.step * short * rng.uniform(0.75, 1.1, (len(z), 1))
+        steps = self.step / 2**rung * short * rng.uniform(0.75, 1.1, (len(z), 1))
         for number in range(count):
             momenta += (steps if number else steps / 2) * force
             z += steps * momenta
@@ -138,13 +135,14 @@ class HamiltonianSampler:
             force = pull_back(new.slopes)
         momenta += steps / 2 * force
         final = np.einsum("nd,nd->n", momenta, momenta) / 2
-        chances = np.nan_to_num(np.exp(np.minimum(energy - final + new.heights + log_det, 0)))
+        errors = final - new.heights - log_det - energy
+        chances = np.nan_to_num(np.exp(np.minimum(-errors, 0)))
         rejected, ends_nowhere = rng.random(len(z)) >= chances, np.isinf(new.heights)
         for fresh, stale in zip(new, old, strict=True):
             fresh[rejected] = stale[rejected]
         self.state, diverged = new, ~(final - kinetic < _DIVERGENT) & rejected
-        self.trajectories += 1
-        self.divergences += int(diverged.sum())
+        failed = diverged | ((errors > _GROSS_ERROR) & ~ends_nowhere)
+        self.ladder.record(rung, Tally(len(z), failed.sum(), diverged.sum()))
         self.walled |= bool((ends_nowhere & ~diverged).any())
         # A trajectory that ends calmly beyond a wall says nothing about the step.
         telling = (chances > 0) | diverged | (np.abs(final - kinetic) > 3 * np.sqrt(z.shape[1]))
@@ -163,7 +161,7 @@ class HamiltonianSampler:
                 return
 
     def _warm_up(self, refit: bool) -> None:
-        """Until two windows in a row have mixed, and the map follows its hubs' tails."""
+        """Until two windows in a row have mixed, and the map follows its leads' tails."""
         mixed = 0
         for number, length in enumerate(_WINDOWS if refit else _WINDOWS[2:4]):
             self.budget.enter(f"Warming up the chains, window {number + 1}")
@@ -177,14 +175,12 @@ class HamiltonianSampler:
                 (self.budget.spent, min(1, mixing.bulk_size / points[..., 0].size))
             )
             self.recent = draws = self._training_rows(window)
-            outposts, at_risk = self._outposts(draws)
+            outposts = self._outposts(draws, len(draws.points) // 4)
             mixed = (mixed + 1) * (mixing.r_hat < _WINDOW_R_HAT)
-            if mixed >= (2 if at_risk < _SLIGHT_MASS else _PATIENT_WINDOWS) or number + 1 == len(
-                _WINDOWS
-            ):
+            if mixed >= _windows_needed(outposts, draws) or number + 1 == len(_WINDOWS):
                 return
             if refit:
-                points, _, slopes = map(np.concatenate, zip(draws, outposts, strict=True))
+                points, _, slopes = State.joined([draws, outposts.usable]) if outposts else draws
                 self.bijection = fit_sparse_map(points, slopes, len(draws.points), self.bijection)
             self._measure(draws)
 
@@ -192,34 +188,13 @@ class HamiltonianSampler:
         moving, later = self._replace_stragglers(window), window[len(window) // 4 :]
         rows = np.clip(_FITTED_CELLS // self.target.dim, *_FITTED_ROWS)
         states = later[:: -max(1, round(len(later) * len(moving) / rows))]
-        return State(
-            *(np.concatenate([x[moving] for x in each]) for each in zip(*states, strict=True))
-        )
+        return State.joined([state.rows(moving) for state in states])
 
-    def _outposts(self, draws: State) -> tuple[State, float]:
-        """Points far along the hubs where the map is not absurd, and the mass where it is poor.
-
-        Chains cannot enter a neck that the map does not follow, so these must go ahead of them.
-        """
-        if not (hubs := sorted(set(hubs_of(self.bijection.parts)))):
-            return State(*(each[:0] for each in draws)), 0.0
-        z = self.rng.standard_normal((count := len(draws.points) // 4, self.target.dim))
-        distances = self.rng.uniform(*_OUTPOSTS, count) * self.rng.choice([-1, 1], count)
-        z[range(count), self.rng.choice(hubs, count)] = distances
-        found = self._evaluated(self.bijection.push(z)[0])
-        errors, usual = (
-            self._misfits(State(*(x[:count] for x in each)), hubs) for each in (found, draws)
-        )
-        near = np.isfinite(found.heights) & (errors < _ABSURD * self.target.dim)
-        poor = np.isfinite(found.heights) & ~(errors < 1 + 2 * np.quantile(usual, 0.9))
-        shares = 2 * len(hubs) * np.ptp(_OUTPOSTS) * np.exp(log_normal(distances[:, None]))
-        return State(*(each[near] for each in found)), float(np.mean(poor * shares))
-
-    def _misfits(self, state: State, hubs: list[int]) -> Array:
-        """The Fisher divergence at each point, in all columns but the hubs."""
-        z = self.bijection.pull(state.points)[0]
-        errors = z + pushed(self.bijection, z)[2](state.slopes)
-        return np.square(np.delete(errors, hubs, axis=1)).sum(axis=1)
+    def _outposts(self, draws: State, count: int) -> Outposts | None:
+        if not len(leads := leads_of(self.bijection)):
+            return None
+        chosen = draws.rows(self.rng.integers(len(draws.points), size=count))
+        return Outposts(self.bijection, leads, chosen, self._evaluated, self.rng)
 
     def _measure(self, draws: State) -> None:
         self.widths = 1 / (np.abs(draws.slopes).mean(axis=0) + 1 / draws.points.std(axis=0))
@@ -230,11 +205,11 @@ class HamiltonianSampler:
     def _tuned_window(self, length: int, most_steps: int) -> list[State]:
         """The error in energy goes with the square of the step, and sets the acceptance."""
         window: list[State] = []
-        for attempt in range(length + 30):
+        for attempt in range(length + _MOST_DISCARDED):
             acceptance = self._transition(most_steps)
             ratio = ndtri(_ACCEPTANCE / 2) / ndtri(np.clip(acceptance, 0.001, 0.99) / 2)
             self.step = min(1.5, self.step * ratio ** (0.5 / (1 + len(window) / 2)))
-            if acceptance > _ACCEPTANCE / 4 or attempt - len(window) == 30:
+            if acceptance > _ACCEPTANCE / 4 or attempt - len(window) == _MOST_DISCARDED:
                 window.append(self.state)
             if len(window) == length:
                 break
@@ -252,9 +227,7 @@ class HamiltonianSampler:
         if moving.sum() < len(moving) / 4:
             return np.ones(len(moving), bool)
         copies = self.rng.choice(np.flatnonzero(moving), len(moving))
-        self.state = State(
-            *(each[np.where(moving, range(len(moving)), copies)] for each in self.state)
-        )
+        self.state = self.state.rows(np.where(moving, range(len(moving)), copies))
         return moving
 
     def _proposed(self, count: int) -> tuple[Array, Array, Array]:
@@ -280,15 +253,14 @@ class HamiltonianSampler:
     def _moves(self, jumps: int) -> Iterator[tuple[Array, Array]]:
         """Trajectories reach what the map lacks, and jumps between them mix the rest cheaply."""
         while True:
-            self._transition()
+            self._transition(rung=self.ladder.rung(self.rng))
             yield self.state[:2]
             yield from self._jumps(jumps) if jumps else ()
 
     def _sample(self, wanted: float, at_map: Array, recent: State) -> None:
         """Go on until the worst column has enough effective draws, or clearly never will."""
         self._forget()
-        chains, thinning, shortenings = len(self.points), 1, _MOST_SHORTENINGS
-        goal, shortened_at = max(32, int(1.2 * wanted / chains)), (0, 0)
+        goal, thinning = max(32, int(1.2 * wanted / len(self.points))), 1
         cost = max(1, wanted / EFFECTIVE_DRAWS) * (1 if self.target.density.slopes else 4)
         end, most_cells = self.budget.spent + _MOST_GRADIENTS * cost, 4 * wanted * self.target.dim
         self.budget.enter("Drawing from the chains")
@@ -302,18 +274,13 @@ class HamiltonianSampler:
                 self.kept.append(move)
             if len(self.kept) * self.points.size > max(_MOST_CELLS, most_cells):
                 self.kept, thinning = self.kept[1::2], 2 * thinning
-            lately = np.subtract((self.divergences, self.trajectories), shortened_at)
-            if shortenings and lately[0] > _FEW_DIVERGENCES * chains * max(lately[1], _TRIAL):
-                self.step, shortenings = 0.65 * self.step, shortenings - 1
-                if self.trajectories < _TRIAL:
-                    self._forget()
-                shortened_at = self.divergences, self.trajectories
             if self.moves >= goal:
                 mixing = self._mixing()
                 size = min(mixing.bulk_size, 3 * mixing.tail_size)
-                if size >= wanted or (mixing.r_hat > _WINDOW_R_HAT and self.moves > 1000):
+                hopeless = mixing.r_hat > _WINDOW_R_HAT and self.moves > _HOPELESS_MOVES
+                if hopeless or (size >= wanted and self.ladder.settled):
                     return
-                goal = int(self.moves * min(_MOST_GROWTH, 1.08 * wanted / size))
+                goal = int(self.moves * np.clip(1.08 * wanted / size, 1.08, _MOST_GROWTH))
             if self.budget.spent > end:
                 return
 
@@ -322,9 +289,9 @@ class HamiltonianSampler:
             self.judged = self.moves, Mixing.of(np.array([points for points, _ in self.kept]))
         return self.judged[1]
 
-    def _outcome(self, at_map: Array) -> Approximation:
+    def _outcome(self, at_map: Array, outposts: Outposts | None) -> Approximation:
         draws, heights = map(np.array, zip(*self.kept, strict=True))
-        mixing, total = self._mixing(), self.trajectories * draws.shape[1]
+        mixing, (total, _, divergences) = self._mixing(), self.ladder.steadiest()
         some = slice(None, None, -(-heights.size // _BRIDGE_DRAWS))
         points = np.concatenate(draws[some])
         log_map = self.bijection.log_density(points).reshape(-1, draws.shape[1])
@@ -334,36 +301,11 @@ class HamiltonianSampler:
             "r_hat": mixing.r_hat,
             "effective_sample_size": mixing.bulk_size,
             "tail_effective_sample_size": mixing.tail_size,
-            "divergences": self.divergences,
+            "divergences": divergences,
             "trajectories": total,
             "variance_diagnostic": variance_diagnostic(at_map),
-            "efficiency": _efficiency(at_map),
+            "efficiency": worth(at_map) / len(at_map),
         }
-        # Over all of a density its gradient averages zero. A neck that no chain enters tips it.
-        pulls = self.forces / self.trajectories
-        tilt = np.abs(pulls.mean(axis=0)) - _STEIN_ERRORS * pulls.std(axis=0) / len(pulls) ** 0.5
-        tilt = 0.0 if self.walled else tilt.max()
-        checks = [
-            Check("mean gradient", tilt, _MOST_TILT, "its chains do not reach all of the density"),
-            Check(
-                "R-hat",
-                mixing.r_hat,
-                _MOST_R_HAT,
-                f"its chains disagree (R-hat {mixing.r_hat:.3g})",
-            ),
-            Check(
-                "size",
-                -mixing.bulk_size,
-                -_LEAST_EFFECTIVE,
-                f"its draws are worth only {mixing.bulk_size:.0f}",
-            ),
-            Check(
-                "divergences",
-                self.divergences / total,
-                _MOST_DIVERGENCES,
-                f"{self.divergences / total:.1%} of its trajectories diverged",
-            ),
-        ]
         return Approximation(
             self.bijection,
             log_evidence,
@@ -375,10 +317,31 @@ class HamiltonianSampler:
             at_map - (np.median(at_map) if np.isnan(log_evidence) else log_evidence),
             np.array(self.progress),
             diagnostics,
-            [check.remedy for check in checks if not check.passed],
+            [check.remedy for check in self._checks(draws, outposts) if not check.passed],
         )
 
+    def _checks(self, draws: Array, outposts: Outposts | None) -> list[Check]:
+        (r_hat, size, _), (total, _, divergences) = self._mixing(), self.ladder.steadiest()
+        # Over all of a density its gradient averages zero. A neck that no chain enters tips it.
+        pulls = self.forces / (self.ladder.counts[:, 0].sum() / len(self.points))
+        tilts = np.abs(pulls.mean(axis=0)) - _STEIN_ERRORS * pulls.std(axis=0) / len(pulls) ** 0.5
+        tilt, share = 0.0 if self.walled else tilts.max(), divergences / total
+        seen = np.concatenate(draws[:: -(-draws.size // _REACH_CELLS)])
+        beyond = outposts.masses_beyond(seen).max() if outposts else 0.0
+        short = f"its chains stop short of a tail with {beyond:.1%} of the mass"
+        return [
+            Check("reach", beyond * min(len(seen), size), _MOST_DRAWS_BEYOND, short),
+            Check("mean gradient", tilt, _MOST_TILT, "its chains do not reach all of the density"),
+            Check("R-hat", r_hat, _MOST_R_HAT, f"its chains disagree (R-hat {r_hat:.3g})"),
+            Check("size", -size, -_LEAST_EFFECTIVE, f"its draws are worth only {size:.0f}"),
+            Check(
+                "divergences", share, MOST_DIVERGENCES, f"{share:.1%} of its trajectories diverged"
+            ),
+        ]
 
-def _efficiency(log_weights: Array) -> float:
-    finite = np.isfinite(log_weights).any()
-    return effective_size(relative(log_weights)) / len(log_weights) if finite else 0.0
+
+def _windows_needed(outposts: Outposts | None, draws: State) -> float:
+    """Mixed windows in a row. No number will do while the map bars the chains from some mass."""
+    if outposts and outposts.masses_beyond(draws.points, outposts.lost).sum() > _SLIGHT_MASS:
+        return np.inf
+    return _PATIENT_WINDOWS if outposts and outposts.poorly_mapped > _SLIGHT_MASS else 2

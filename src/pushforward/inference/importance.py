@@ -13,11 +13,17 @@ from pushforward.inference.target import Target
 from pushforward.maps.bijection import Bijection, Chain, layers, log_normal
 from pushforward.maps.families.linear import LinearMap
 from pushforward.maps.families.mixture import Mixture
-from pushforward.numerics.weights import log_sum_exp
+from pushforward.numerics.weights import effective_size, log_sum_exp, relative
 
 # Far out, a density is NaN only because it is too small to compute.
 _LEAST_LOG = -1e300
+# Each wider copy adds to the time of every density, so only the heaviest members get one.
 _WIDENED_MEMBERS = 16
+
+
+def worth(log_weights: Array) -> float:
+    """The effective number of draws, which is 0 if none has any weight."""
+    return effective_size(relative(log_weights)) if np.isfinite(log_weights).any() else 0.0
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class DefensiveNormal:
         return log_sum_exp(np.array(terms)) - dim / 2 * np.log(2 * np.pi)
 
 
+# This costs a perfect map at most a fifth of its efficiency.
 DEFENSIVE = DefensiveNormal(0.2, np.array([2.5]))
 
 

@@ -21,6 +21,7 @@ _RIVAL = 25.0
 _NEGLIGIBLE = 1e-4
 # Ascents are compared with only so many of the heaviest modes as they go.
 LEADERS = 32
+# Masses need only rank the modes, since the first round of sampling weighs them properly.
 _WEIGHING_DRAWS = 100
 
 

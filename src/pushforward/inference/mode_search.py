@@ -32,6 +32,7 @@ from pushforward.inference.user_function import Overdue
 _SHELLS = 2.0 ** np.arange(2, 11)
 # A narrow mode is found only by a candidate that lands near it, so these get many.
 _LIKELY = (8, 16, 32)
+# The candidates of an unlikely and of a likely zone, and those that are screened at once.
 _FEW, _MANY, _BLOCK = 64, 2000, 8192
 # Rounds go on while they find new modes, up to this many. The last has 256,000 candidates.
 _MOST_ROUNDS, _MOST_ASCENTS = 7, 400

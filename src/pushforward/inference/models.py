@@ -9,8 +9,8 @@ import numpy as np
 from pushforward.arrays import Array
 from pushforward.checks import labelled, seeded
 from pushforward.errors import FitError, InputError
+from pushforward.inference.diagnostics import EFFECTIVE_DRAWS, EXPORTED_CHAINS
 from pushforward.inference.fitting import fit_posterior
-from pushforward.inference.hamiltonian import EFFECTIVE_DRAWS
 from pushforward.inference.log_density import Budget, LogDensity
 from pushforward.inference.parameters import Parameters, element_names
 from pushforward.inference.posterior import Posterior, drawn_rows, to_arviz
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # With more parameters, no draw of the prior comes near the posterior, and none is compiled.
 _MOST_FOR_PRIOR, _PRIOR_DRAWS = 30, 512
+# One call of a compiled model takes this many rows anyway.
 _TRIAL_STARTS = 64
 
 
@@ -154,7 +155,7 @@ def _prior_alone(program: "Program", rng: np.random.Generator) -> ModelPosterior
     except NotImplementedError:
         return None
     return ModelPosterior(
-        draws=_variables(draws.reshape(4, -1, draws.shape[1]), program),
+        draws=_variables(draws.reshape(EXPORTED_CHAINS, -1, draws.shape[1]), program),
         log_evidence=0.0,
         log_evidence_error=0.0,
         diagnostics={

@@ -9,22 +9,23 @@ import numpy as np
 from pushforward.arrays import Array
 from pushforward.checks import as_choice, as_count, as_table, labelled, seeded
 from pushforward.errors import FitError, InputError
-from pushforward.inference.diagnostics import REQUIRED
-from pushforward.inference.hamiltonian import EFFECTIVE_DRAWS, HamiltonianSampler
-from pushforward.inference.importance import Proposal, ProposalDraws
+from pushforward.inference.diagnostics import EFFECTIVE_DRAWS, EXPORTED_CHAINS, REQUIRED
+from pushforward.inference.hamiltonian import HamiltonianSampler
+from pushforward.inference.importance import Proposal, ProposalDraws, worth
 from pushforward.inference.log_density import Budget, LogDensity
+from pushforward.inference.low_rank_linear import LowRankLinear
 from pushforward.inference.parameters import as_arrays
-from pushforward.inference.sparse_map import LowRankLinear
 from pushforward.inference.target import SeamShift, Target
 from pushforward.maps.bijection import Chain, layers
 from pushforward.maps.transport import TransportMap
 from pushforward.numerics.weights import effective_size, pareto_k, relative, resampled
 
+# Bounds the memory of the proposals that are pushed through a map at once.
 _BATCH = 16_384
 # These put a normal's 2.5% quantile within a hundredth of its standard deviation.
 _QUANTILE_DRAWS = 100_000
-# Enough for Pareto k, and for the R-hat that ArviZ reports.
-_LEAST_PROPOSALS, _CHAINS = 1000, 4
+# Enough for Pareto k.
+_LEAST_PROPOSALS = 1000
 # Below this share of the efficiency that the fit reached, the density must be another.
 _LEAST_SHARE = 0.05
 
@@ -150,7 +151,7 @@ class Posterior(TransportMap, kind="inference.posterior"):
         """(chains, n, dim) draws: the corrected ones, or else 10,000 of the map's."""
         if self.draws is not None:
             return self.draws
-        return np.asarray(self.sample(EFFECTIVE_DRAWS)).reshape(_CHAINS, -1, self.dim)
+        return np.asarray(self.sample(EFFECTIVE_DRAWS)).reshape(EXPORTED_CHAINS, -1, self.dim)
 
     def corrected(
         self,
@@ -245,8 +246,9 @@ def _reweighted(
         batch = ProposalDraws.of(target, proposal, min(_BATCH, wanted - len(log_weights)), rng)
         points.append(batch.free)
         log_weights = np.r_[log_weights, batch.log_target - batch.log_proposal]
-        if len(log_weights) == wanted and (size := _worth(log_weights, least)) < n and resampling:
-            wanted = int(1.02 * wanted * n / size)
+        if len(log_weights) == wanted:
+            size = _checked_worth(log_weights, least)
+            wanted = int(1.02 * wanted * n / size) if resampling and size < n else wanted
     weights = relative(log_weights)
     rows = resampled(weights, n, rng) if resampling else _metropolis(weights, n, rng)
     return np.concatenate(points)[rows], {
@@ -255,9 +257,8 @@ def _reweighted(
     }
 
 
-def _worth(log_weights: Array, least: float) -> float:
-    size = effective_size(relative(log_weights)) if np.isfinite(log_weights).any() else 0.0
-    if size <= least * len(log_weights):
+def _checked_worth(log_weights: Array, least: float) -> float:
+    if (size := worth(log_weights)) <= least * len(log_weights):
         raise FitError(
             f"The map does not fit this log_density: {len(log_weights):,} proposals are worth only "
             f"{size:,.0f} draws. Pass the function that was fitted, or fit again."
@@ -278,4 +279,4 @@ def _metropolis(weights: Array, n: int, rng: np.random.Generator) -> Array:
 
 
 def _chain_count(n: int) -> int:
-    return 1 if n % _CHAINS else _CHAINS
+    return 1 if n % EXPORTED_CHAINS else EXPORTED_CHAINS

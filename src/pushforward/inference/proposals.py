@@ -21,6 +21,7 @@ from pushforward.maps.families.scale_mixture import fit_scale_mixture
 
 Order = tuple[int, ...]
 
+# Few rows do to choose among maps, and fewer to start one. Only the chosen match needs many.
 _SELECTION_ROWS, _STARTING_ROWS, _MATCHED_ROWS = 2500, 1000, 8000
 # The typical error in log density at which a map is as good as exact.
 _EXACT = 0.02

@@ -25,6 +25,7 @@ _FREEDOMS = {0.05: 1.0, 0.015: 2.5}
 _POOLED = 50
 # A transformed forecast must be this much more normal, by the Jarque-Bera statistic.
 _LINK_COST = 1.0
+# Each zoom narrows the grid up to tenfold, so even a vague forecast meets a sharp likelihood.
 _GRID, _ZOOMS = np.linspace(-6, 6, 121)[:, None], 10
 # Radians and degrees.
 _PERIODS = (2 * np.pi, 360.0)

@@ -13,9 +13,9 @@ from pushforward.inference.failures import require_little_failed_mass
 from pushforward.inference.hamiltonian import CHAINS, HamiltonianSampler
 from pushforward.inference.laplace import squared_mahalanobis
 from pushforward.inference.log_density import BudgetSpent
+from pushforward.inference.low_rank_linear import LowRankLinear
 from pushforward.inference.mode_search import ModeSearch
 from pushforward.inference.properness import require_proper, require_proper_mode
-from pushforward.inference.sparse_map import LowRankLinear
 from pushforward.inference.target import Target
 from pushforward.maps.bijection import Chain
 
@@ -24,6 +24,7 @@ _MOST_SEARCHED = 100
 # Without a gradient, refitted maps are quicker than chains up to the first number of parameters.
 # Up to the second they still need far fewer evaluations than this, which a budget may call for.
 _MOST_ADAPTED, _MOST_ADAPTED_IF_SHORT, _SHORT_BUDGET = 16, 30, 5_000_000
+# A map that still improves after so many rounds will hardly overtake the chains.
 _ROUNDS = 16
 # The share of a budget, in evaluations or in seconds, that the search for modes may use.
 _SEARCH_SHARE = 0.5
@@ -32,8 +33,9 @@ _SEARCH_SHARE = 0.5
 _FLAT, _CHECKED_AXES = 1e15, 3
 # Up to this spread of its log weights, the Laplace approximation alone is worth a check.
 _NEARLY_NORMAL = 0.7
-# Chains may leave modes with this share of the mass, which the evidence would hardly show.
-_MOST_ABANDONED = 0.02
+# Chains start in each mode above the first share of the mass. They may leave modes with the second,
+# which the evidence would hardly show.
+_LEAST_STARTED, _MOST_ABANDONED = 0.002, 0.02
 
 
 def searched(
@@ -115,7 +117,7 @@ def _chains(
 ) -> Approximation | None:
     """Chains start in every mode that matters, so that R-hat shows it if they cannot cross."""
     shares = search.laplace.shares() if search and search.laplace.log_masses else {}
-    if len(modes := [mode.centre for mode, share in shares.items() if share > 0.002]) > 1:
+    if len(modes := [mode.centre for mode, share in shares.items() if share > _LEAST_STARTED]) > 1:
         starts = np.array(modes)
     elif earlier and _is_small(target):
         starts = earlier.points[

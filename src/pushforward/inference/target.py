@@ -13,7 +13,8 @@ from pushforward.inference.log_density import LogDensity
 from pushforward.maps.bijection import Bijection, Chain
 from pushforward.maps.families.bounds import onto_bounds
 
-LARGEST_PARAMETER = 1e90
+# Its cube is still a finite double.
+_LARGEST_PARAMETER = 1e90
 # Bounds the memory that finite differences take.
 _MOST_CELLS = 2**22
 
@@ -132,7 +133,7 @@ class Target:
 
 def inside(points: Array, limits: Any) -> Array:
     """Whether each point lies strictly within the (d, 2) limits, and is of a workable size."""
-    low, high = np.clip(limits, -LARGEST_PARAMETER, LARGEST_PARAMETER).T
+    low, high = np.clip(limits, -_LARGEST_PARAMETER, _LARGEST_PARAMETER).T
     within = (low < points) & (points < high)
     return np.ones(len(points), bool) if within.all() else within.all(axis=1)
 
