@@ -58,12 +58,12 @@ class Outposts:
     ) -> None:
         self.bijection, self.leads, (count, dim) = bijection, leads, draws.points.shape
         self.sides = rng.integers(2 * len(leads), size=count)
-        self.distances = rng.uniform(*_DISTANCES, count)
+        self.distances = rng.uniform(*_DISTANCES, size=count)
         outwards, origins = np.r_[leads, -leads][self.sides], bijection.pull(draws.points)[0]
         z = origins + (self.distances - (origins * outwards).sum(axis=1))[:, None] * outwards
         state, usual = evaluate(bijection.push(z)[0]), self._errors(origins, draws)
         errors, stretch = self._errors(z, state), 2 * len(leads) * np.ptp(_DISTANCES) / count
-        masses: Array = stretch * np.exp(log_normal(self.distances[:, None]))
+        masses = np.exp(log_normal(self.distances[:, None])) * stretch
         alive, lost = np.isfinite(state.heights), _squares(errors - usual) > _ASTRAY
         close = _squares(errors) < 1 + 2 * np.quantile(_squares(usual), 0.9)
         self.poorly_mapped = float(masses[alive & (lost | ~close)].sum())
