@@ -58,7 +58,7 @@ class Outposts:
     ) -> None:
         self.bijection, self.leads, (count, dim) = bijection, leads, draws.points.shape
         self.sides = rng.integers(2 * len(leads), size=count)
-        self.distances = rng.uniform(*_DISTANCES, size=count)
+        self.distances: Array = np.asarray(rng.uniform(*_DISTANCES, size=count))
         outwards, origins = np.r_[leads, -leads][self.sides], bijection.pull(draws.points)[0]
         z = origins + (self.distances - (origins * outwards).sum(axis=1))[:, None] * outwards
         state, usual = evaluate(bijection.push(z)[0]), self._errors(origins, draws)
