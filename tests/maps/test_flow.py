@@ -175,6 +175,12 @@ def test_no_far_row_ruins_a_flows_mean_log_density(banana):
     assert banana("flow").log_prob(far).min() > -100
 
 
+def test_a_flow_that_explodes_stays_near_the_data(banana):
+    far = 100 * np.random.default_rng(0).standard_normal((100, 2))
+    reach = np.ptp(density("banana", 2000).samples, axis=0)
+    assert (np.abs(banana("flow").forward(far)) < 20 * reach).all()
+
+
 def test_training_resumes_after_an_interrupt(banana, tmp_path, monkeypatch):
     advance, rounds = Trainer.advance, []
 

@@ -15,7 +15,7 @@ from pushforward.maps.dequantisation import jitter, strictly_inside
 from pushforward.maps.families.bounds import onto_bounds
 from pushforward.maps.families.coded import CodedTriangular
 from pushforward.maps.families.elementwise import fit_robust_affine, identity
-from pushforward.maps.families.flow import in_context
+from pushforward.maps.families.flow import Flow, in_context
 from pushforward.maps.families.flow_block import FlowBlock, context_of
 from pushforward.maps.families.marginal import fit_marginals, only_sharp
 from pushforward.maps.families.polynomial_fit import fit_polynomial
@@ -154,6 +154,7 @@ def _with_tails(
     z = rng.standard_normal((count, data.dim))
     draws = np.vstack([bound(len(z[s])).draw(z[s], rng, False)[0] for s in batches(count, _BATCH)])
     far = bound(_FAR_DRAWS).push(WIDENING * rng.standard_normal((_FAR_DRAWS, data.dim)))[0]
-    tails = fit_tails(data.everything, (draws, np.ones(count)), far, limits)
+    explosive = isinstance(chain.parts[0], Flow)
+    tails = fit_tails(data.everything, (draws, np.ones(count)), far, limits, explosive)
     squeezed = Chain(layers(chain, tails)) if np.isfinite(tails.starts).any() else chain
     return squeezed, tails.push(draws)[0]

@@ -25,8 +25,8 @@ _TAIL_ROWS = 20
 _HARMLESS = 6
 # Draws miss a tail that needs rare parents, so the furthest point counts as this much of a row.
 _UNSEEN_ROWS = 0.015
-# In scales. Its square must not overflow.
-_LONGEST_STRETCH = 1e30
+# In scales. Its square must not overflow. An explosive map is taken to reach the second number.
+_LONGEST_STRETCH, _EXPLOSIVE_STRETCH = 1e30, 3000
 # From loose to tight: where squeezing starts and its scale, in lengths from the tail's base.
 _SQUEEZES = [(start, 2) for start in (2, 1.5, 1, 0.5)] + [(0, 2 * 0.85**k) for k in range(30)]
 
@@ -89,13 +89,16 @@ def draws_needed(values: Array, weights: Array, most: int) -> int:
     return int(np.clip(_DRAWS_PER_KURTOSIS * kurtosis, DRAWS, max(most, DRAWS)))
 
 
-def fit_tails(rows: _Weighted, draws: _Weighted, far: Array, limits: Array) -> Tails:
+def fit_tails(
+    rows: _Weighted, draws: _Weighted, far: Array, limits: Array, explosive: bool = False
+) -> Tails:
     """The loosest tails under which a map's `draws` are no wider than the `rows`.
 
     Both are (n, d) values and their weights, and `far` holds widened draws. A side on which
-    `limits` (d, 2) is finite is left alone.
+    `limits` (d, 2) is finite is left alone. If the map is `explosive`, a draw too rare to be seen
+    can go far out in any column, so every other side gets at least the loosest squeeze.
     """
-    values = rows[0]
+    values, share = rows[0], _TAIL_ROWS / rows[1].sum()
     found = np.empty((3, 2, values.shape[1]))
     for k, end in np.ndindex(values.shape[1], 2):
         side = 2 * end - 1
@@ -104,13 +107,13 @@ def fit_tails(rows: _Weighted, draws: _Weighted, far: Array, limits: Array) -> T
         )
         furthest = max(np.max(side * far[:, k]), drawn[0].max())
         free = not np.isfinite(limits[k, end])
-        tail = _upper_tail(own, drawn, furthest, _TAIL_ROWS / rows[1].sum()) if free else None
+        tail = _upper_tail(own, drawn, furthest, share, explosive) if free else None
         found[:, end, k] = np.multiply(tail or (np.inf, 1, 1), (side, 1, 1))
     return Tails(*found)
 
 
 def _upper_tail(
-    rows: _Weighted, draws: _Weighted, furthest: float, share: float
+    rows: _Weighted, draws: _Weighted, furthest: float, share: float, explosive: bool
 ) -> tuple[float, float, float] | None:
     (column, shares), top, level = rows, rows[0].max(), 1 - min(share, 0.25)
     mean, base = shares @ column, quantiles(column, shares, np.array([level]))[0]
@@ -125,12 +128,13 @@ def _upper_tail(
     allowed = shares @ (outer_variance(column) + spare * ((column - mean) / length) ** 2)
     beyond, chances = (each[draws[0] > base] for each in draws)
     beyond, chances = np.r_[beyond, furthest], np.r_[chances, _UNSEEN_ROWS * share / _TAIL_ROWS]
-    if furthest < top + _HARMLESS * length and chances @ outer_variance(beyond) <= allowed:
+    harmless = furthest < top + _HARMLESS * length and not explosive
+    if harmless and chances @ outer_variance(beyond) <= allowed:
         return None
     for start, scale in np.array(_SQUEEZES) * length + [base, 0]:
         moved = np.minimum(beyond, start) + scale * np.log1p(np.maximum(beyond - start, 0) / scale)
         if chances @ outer_variance(moved) <= allowed:
             break
     # The more explosive a tail is, the further past the furthest draw its next one can lie.
-    stretch = min((furthest - start) / scale, _LONGEST_STRETCH)
+    stretch = np.clip((furthest - start) / scale, _EXPLOSIVE_STRETCH * explosive, _LONGEST_STRETCH)
     return (start, scale, scale * stretch * (1 + stretch)) if stretch > 0 else None
