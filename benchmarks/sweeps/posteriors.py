@@ -5,7 +5,7 @@ from scipy import stats
 
 from ._evidence import scored
 
-SEEDS, TOO_SLOW = (9000, 9048), 30
+SEEDS, TOO_SLOW = (9200, 9248), 30
 # Each with its derivative.
 CURVES = [
     (np.square, lambda t: 2 * t),

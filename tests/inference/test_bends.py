@@ -65,6 +65,15 @@ def test_a_thin_bend_among_many_parameters_is_straightened(shape, tmp_path):
 
 
 @pytest.mark.slow
+def test_chains_that_stop_short_of_a_tail_go_on_and_are_then_refused(monkeypatch):
+    monkeypatch.setattr(Outposts, "masses_beyond", lambda *_: np.array([0.01]))
+    monkeypatch.setattr(hamiltonian, "_windows_needed", lambda *_: 2)
+    with pytest.raises(pf.FitError, match=r"stop short of a tail with 1\.0%") as refusal:
+        Bend(PARABOLA, 13, 0.3).checked_fit()
+    assert refusal.value.best.diagnostics["effective_sample_size"] > 40_000
+
+
+@pytest.mark.slow
 def test_finer_steps_reach_the_ends_of_a_bend_that_the_map_does_not_follow(monkeypatch):
     def linear_map(points, slopes, *_):
         return Chain((fit_linear(points, slopes)[0],))

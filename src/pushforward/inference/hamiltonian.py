@@ -58,8 +58,9 @@ _MOST_GRADIENTS, _MOST_CELLS = 5_000_000, 2**25
 _DIFFERENCE_STEP = 1e-5
 # These give the evidence, and the mass that the chains have not reached, to a few percent.
 _BRIDGE_DRAWS, _FINAL_OUTPOSTS = 4096, 512
-# A tail that should have had so many draws, and has none, is out of reach. So many values are seen.
-_MOST_DRAWS_BEYOND, _REACH_CELLS = 12, 2**22
+# A tail that should have had so many draws, among so many values seen, prolongs a run up to this
+# many times. If it still has none it is refused, unless its mass would hardly change a spread.
+_MOST_DRAWS_BEYOND, _REACH_CELLS, _MOST_PROLONGED, _HARMLESS_TAIL = 12, 2**22, 4, 0.0025
 # The reference's mean gradient, beyond so many standard errors, is about the mass that is missed.
 _MOST_TILT, _STEIN_ERRORS = 0.02, 4
 
@@ -75,12 +76,13 @@ class HamiltonianSampler:
         self.step, self.duration = 0.5 / target.dim**0.25, np.pi / 2
         self.widths = bijection.parts[0].scale  # type: ignore[attr-defined]
         self.recent: State | None = None
+        self.outposts: Outposts | None = None
         self.progress: list[tuple[int, float]] = []
         self._forget()
 
     def run(self, wanted: float = EFFECTIVE_DRAWS, warm: bool = False) -> Approximation | None:
         """What the budget allows, or None if that is too little to judge. `warm` keeps the map."""
-        at_map = outposts = None
+        at_map = None
         with suppress(BudgetSpent):
             self.state = self._evaluated(self.points)
             self.budget.share = _WARM_UP_SHARE
@@ -92,10 +94,10 @@ class HamiltonianSampler:
             if self.recent is None:
                 return None
             # The checks need these points, so they come before the budget can run out.
-            outposts = self._outposts(self.recent, _FINAL_OUTPOSTS)
+            self.outposts = self._outposts(self.recent, _FINAL_OUTPOSTS)
             at_map = np.concatenate([self._proposed(_BRIDGE_DRAWS // 8)[2] for _ in range(8)])
             self._sample(wanted, at_map, self.recent)
-        return None if at_map is None or len(self.kept) < 8 else self._outcome(at_map, outposts)
+        return None if at_map is None or len(self.kept) < 8 else self._outcome(at_map)
 
     def _forget(self) -> None:
         self.kept: list[tuple[Array, Array]] = []
@@ -278,18 +280,29 @@ class HamiltonianSampler:
                 mixing = self._mixing()
                 size = min(mixing.bulk_size, 3 * mixing.tail_size)
                 hopeless = mixing.r_hat > _WINDOW_R_HAT and self.moves > _HOPELESS_MOVES
-                if hopeless or (size >= wanted and self.ladder.settled):
+                enough = size >= wanted and self.ladder.settled
+                last = size > _MOST_PROLONGED * wanted
+                if hopeless or (enough and (last or not self._unreached())):
                     return
                 goal = int(self.moves * np.clip(1.08 * wanted / size, 1.08, _MOST_GROWTH))
             if self.budget.spent > end:
                 return
+
+    def _unreached(self) -> float:
+        """The mass of the heaviest tail that has no draws, or 0 if that may be chance."""
+        if not self.outposts:
+            return 0.0
+        some = self.kept[:: -(-len(self.kept) * self.points.size // _REACH_CELLS)]
+        seen = np.concatenate([points for points, _ in some])
+        mass = float(self.outposts.masses_beyond(seen).max())
+        return mass * (mass * min(len(seen), self._mixing().bulk_size) > _MOST_DRAWS_BEYOND)
 
     def _mixing(self) -> Mixing:
         if self.judged is None or self.judged[0] != self.moves:
             self.judged = self.moves, Mixing.of(np.array([points for points, _ in self.kept]))
         return self.judged[1]
 
-    def _outcome(self, at_map: Array, outposts: Outposts | None) -> Approximation:
+    def _outcome(self, at_map: Array) -> Approximation:
         draws, heights = map(np.array, zip(*self.kept, strict=True))
         mixing, (total, _, divergences) = self._mixing(), self.ladder.steadiest()
         some = slice(None, None, -(-heights.size // _BRIDGE_DRAWS))
@@ -317,20 +330,19 @@ class HamiltonianSampler:
             at_map - (np.median(at_map) if np.isnan(log_evidence) else log_evidence),
             np.array(self.progress),
             diagnostics,
-            [check.remedy for check in self._checks(draws, outposts) if not check.passed],
+            [check.remedy for check in self._checks() if not check.passed],
         )
 
-    def _checks(self, draws: Array, outposts: Outposts | None) -> list[Check]:
+    def _checks(self) -> list[Check]:
         (r_hat, size, _), (total, _, divergences) = self._mixing(), self.ladder.steadiest()
         # Over all of a density its gradient averages zero. A neck that no chain enters tips it.
         pulls = self.forces / (self.ladder.counts[:, 0].sum() / len(self.points))
         tilts = np.abs(pulls.mean(axis=0)) - _STEIN_ERRORS * pulls.std(axis=0) / len(pulls) ** 0.5
         tilt, share = 0.0 if self.walled else tilts.max(), divergences / total
-        seen = np.concatenate(draws[:: -(-draws.size // _REACH_CELLS)])
-        beyond = outposts.masses_beyond(seen).max() if outposts else 0.0
+        beyond = self._unreached()
         short = f"its chains stop short of a tail with {beyond:.1%} of the mass"
         return [
-            Check("reach", beyond * min(len(seen), size), _MOST_DRAWS_BEYOND, short),
+            Check("reach", beyond, _HARMLESS_TAIL, short),
             Check("mean gradient", tilt, _MOST_TILT, "its chains do not reach all of the density"),
             Check("R-hat", r_hat, _MOST_R_HAT, f"its chains disagree (R-hat {r_hat:.3g})"),
             Check("size", -size, -_LEAST_EFFECTIVE, f"its draws are worth only {size:.0f}"),
