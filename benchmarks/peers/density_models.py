@@ -120,12 +120,15 @@ TOOLS = {
 
 
 def rate(call):
-    """Rows a CPU second, at the better of two calls after one that compiles."""
+    """Rows a CPU second, at the better of two runs after one that compiles."""
     seconds = []
     for _ in range(3):
-        start = time.process_time()
-        call()
-        seconds.append(time.process_time() - start)
+        start, calls = time.process_time(), 0
+        # A quick call can end within one tick of the clock.
+        while (spent := time.process_time() - start) < 0.1:
+            call()
+            calls += 1
+        seconds.append(spent / calls)
     return round(BATCH / min(seconds[1:]))
 
 
