@@ -382,6 +382,13 @@ def test_a_narrow_mode_is_found_close_beside_a_wide_one():
     assert posterior.diagnostics["search_complete"]
 
 
+def test_a_narrow_mode_is_found_on_the_shoulder_of_a_wide_one():
+    centres = np.array([[3, 2, 1, -4, -2], [2.6, 2.7, 2.2, -4.1, -0.7]])
+    log_density = normal_mixture(centres, [0.5, 0.1])
+    posterior = pf.fit_density(log_density, centres[0], bounds=[(-10, 10)] * 5)
+    assert posterior.log_evidence == pytest.approx(np.log(2), abs=0.02)
+
+
 @pytest.mark.slow
 def test_a_narrow_mode_is_found_anywhere_in_the_bounds():
     centres = np.random.default_rng(0).uniform(-8, 8, (3, 7))

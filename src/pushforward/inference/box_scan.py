@@ -25,6 +25,9 @@ _NORMAL_TAILS = 0.1
 MOST_SCANNED = 12
 # Points are pulled towards a mode by up to this share, since the balls there are the smallest.
 _MOST_PULL = 0.7
+# A ball shrinks with its distance from a mode. So this share of the points is pulled further,
+# evenly on a log scale, until this share of the distance is left.
+_CLOSE_SHARE, _CLOSEST = 0.15, 0.05
 # A point is unexplained if it has fallen by less than this share of what known modes predict.
 _UNEXPLAINED = 0.8
 # Points are screened in blocks that fit the cache, and a round's best few get an ascent.
@@ -75,6 +78,9 @@ class BoxScan:
     def _drawn(self, centres: Array, chances: Array, count: int) -> Array:
         points = self.rng.random((count, self.target.dim))
         pulls = self.rng.triangular(0, 0, _MOST_PULL, (count, 1))
+        close = self.rng.random(count) < _CLOSE_SHARE
+        left = self.rng.uniform(np.log(_CLOSEST), np.log(1 - _MOST_PULL), close.sum())
+        pulls[close, 0] = 1 - np.exp(left)
         points *= 1 - pulls
         return points + pulls * centres.repeat(self.rng.multinomial(count, chances), axis=0)
 
