@@ -244,13 +244,16 @@ class Estimate:
     def linearised(self) -> Quadratic:
         precision = self.prior.precision + self._ripples
         pull = precision @ (parameters(self.model) - self.prior.mean)
+        parts = layout(self.model)
+        if "bow" in parts:
+            # A bow moves T's coefficients. Left out, that would promise smoothness for nothing.
+            pull[parts["bow"]] += self.model.bow_directions @ pull[parts["map"]]
         total = self.bursts.weight * self.scores.sum(axis=0)
         gradient = pull - total
         # Far from the optimum the scores share a mean, which is no curvature and shortens steps.
         shared = _CENTRING * np.outer(total, total) / (self.bursts.weight * len(self.bursts))
         curvature = self.information - shared + precision
         if self.holds_map:
-            parts = layout(self.model)
             held = np.r_[tuple(parts[name] for name in GEOMETRY if name in parts)]
             gradient[held] = curvature[held] = curvature[:, held] = 0
             curvature[held, held] = 1

@@ -213,7 +213,7 @@ class Pairs:
         self.travel = shifts * self.speeds
         self.sway = self.travel * tabulated.speed_width
         self.width = grid.widths[cells, 0].astype(np.float32)
-        self.positions = positions = self.travel + grid.states[cells, 0].astype(np.float32)
+        positions = self.travel + grid.states[cells, 0].astype(np.float32)
         self.entries, self.remainder = tabulated.look_up(positions, grid.places[0, cells])
         value, slope, self.bend, jerk = tabulated.tables[0].take(self.entries, axis=1)
         self.moment = (self.remainder**2 + self.sway**2 + self.width**2) / 2
@@ -340,10 +340,6 @@ class Pairs:
             by_frame = np.array([by_shift * np.ptp(model.box[0]), by_shift * lever + widening])
             scores["frame"] = self.per_guess(by_frame).T
         if "speed" in model.terms:
-            bows, slopes = model.bows(self.positions)
-            by_bow = np.einsum("jckp,ckp->jp", bows, by_position)
-            by_bow += np.einsum("jckp,ckp->jp", slopes, by_slope * self.slope)
-            scores["bow"] = self.per_guess(by_bow).T
             by_sway = by_direction["speed"] * self.slope + by_signal * self.bend * self.sway
             moved = np.einsum("ckp,ckp->p", by_position, self.travel)
             swayed = np.einsum("ckp,ckp->p", by_sway, self.sway)
@@ -361,6 +357,8 @@ class Pairs:
         if "loudness" in model.terms:
             scores["loudness"] = self._loudness_scores(shares)
         scores["map"] = self._map_scores(by_table)
+        if "bow" in model.terms:
+            scores["bow"] = scores["map"] @ model.bow_directions.T
         return scores | self._shift_scores(by_position) | self._density_scores(shares)
 
     def _correlation_scores(self, by_white: Array, shares: Array) -> dict[str, Array]:

@@ -8,7 +8,7 @@ https://doi.org/10.1093/ije/dyq115), for objects whose ages are unknown.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -33,6 +33,8 @@ _MOST_CORRELATED = 0.998
 # Nominal times closer than this count as one.
 SAME_TIME = 1e-3
 _COSINES, _HARMONICS = 8, 3
+# The outermost splines barely show, so without a ridge a bow could give them any size.
+_END_RIDGE = 0.003
 
 
 class Term(NamedTuple):
@@ -183,20 +185,26 @@ class Model(Stored, kind="reconstruction.model"):
         }
         return replace(self, terms={name: value for name, value in terms.items() if value.size})
 
-    def bows(self, x: Array) -> tuple[Array, Array]:
-        """Two smooth bends of the first axis, and their slopes: (2, *x.shape)."""
+    def bows(self, x: Array) -> Array:
+        """Two smooth bends of the first axis, (2, *x.shape)."""
         along = self.spline.axes[0]
-        rate = (2 if along.periodic else 1.5) * np.pi / (along.high - along.low)
-        sine, cosine = np.sin(angles := rate * (x - along.low)), np.cos(angles)
-        return np.array([sine, cosine]), rate * np.array([cosine, -sine])
+        angles = (2 if along.periodic else 1.5) * np.pi * (x - along.low) / (along.high - along.low)
+        return np.array([np.sin(angles), np.cos(angles)])
+
+    @cached_property
+    def bow_directions(self) -> Array:
+        """How a curve's coefficients change with each bow, (2, channels × splines)."""
+        x, fit = _projection(self.spline.axes[0])
+        slopes = self.spline.along(x, np.zeros(1))[1][:, 0, :, 0]
+        return (fit @ (self.bows(x) * slopes)).mT.reshape(2, -1)
 
     def reframed(self) -> "Model":
-        """With the pending shift and stretch carried out, by moving T's knots."""
+        """With the pending bow carried out, and the shift and stretch by moving T's knots."""
         if "bow" in self.terms and self.terms["bow"].any():
-            bent = Spline.through(
-                lambda x: self.spline(x + np.tensordot(self.terms["bow"], self.bows(x)[0], 1)),
-                self.spline.axes,
-            )
+            x, fit = _projection(self.spline.axes[0])
+            change = self.spline(x + np.tensordot(self.terms["bow"], self.bows(x), 1))
+            coefficients = self.spline.coefficients + fit @ (change - self.spline(x))
+            bent = replace(self.spline, coefficients=coefficients)
             return replace(self, spline=bent, terms=self.terms | {"bow": np.zeros(2)}).reframed()
         if "frame" not in self.terms:
             return self
@@ -330,6 +338,19 @@ class Model(Stored, kind="reconstruction.model"):
         return signal + (scatter + noise.T) * np.sqrt(
             freedom / rng.chisquare(freedom, (count, 1, 1))
         )
+
+
+def _projection(axis: Axis) -> tuple[Array, Array]:
+    """Points along the axis, and what turns a small change there into one of the coefficients."""
+    unit, fit = _unit_projection(replace(axis, low=0.0, high=1.0))
+    return axis.low + (axis.high - axis.low) * unit[:, None], fit
+
+
+@cache
+def _unit_projection(axis: Axis) -> tuple[Array, Array]:
+    x = axis.nodes(2 * axis.size)
+    design = axis.design(x)[0]
+    return x, np.linalg.solve(design.T @ design + _END_RIDGE * np.eye(axis.size), design.T)
 
 
 def plain_model(

@@ -126,7 +126,7 @@ def _laplace_changes(found: Estimate, times: Array, x: Array) -> Array:
         levers = np.c_[np.full(len(x), np.ptp(model.box[0])), x[:, 0] - model.box[0].mean()]
         moves += (steps[:, parts["frame"]] @ levers.T)[..., None]
     if "bow" in parts:
-        moves += np.tensordot(steps[:, parts["bow"]], model.bows(x + shifts)[0], 1)
+        moves += np.tensordot(steps[:, parts["bow"]], model.bows(x + shifts), 1)
     if model.periodic:
         # A closed curve has no origin, so what a common turn undoes is no error.
         around = evenly(model.box[0], 201)[:-1, None]
