@@ -31,9 +31,11 @@ def ripple_precisions(model: Model, bursts: Bursts) -> Array:
     ripples = axis.design(axis.low + (axis.high - axis.low) * (np.arange(count) + 0.5) / count)[0]
     for _ in range(2):
         ripples = ripples - gaussian_filter1d(ripples, _WIDTH * step, axis=0, mode="wrap")
+    # Only what two successive readings share is a level. A zigzag between them is seen as it is.
+    ripples = (np.roll(ripples, -(half := round(step / 2)), 0) + np.roll(ripples, half, 0)) / 2
     if not axis.periodic:
         # The filter wraps round, which near the ends of an open curve means nothing.
-        ripples[: int(1.5 * step) + 1] = ripples[-int(1.5 * step) - 1 :] = 0
+        ripples[: int(1.8 * step) + 1] = ripples[-int(1.8 * step) - 1 :] = 0
     noise = np.exp(model.terms["noise"]) ** 2
     levels = model.spread("offset") ** 2 + model.spread("gain") ** 2
     shared = levels + noise * model.correlation(np.array(interval))

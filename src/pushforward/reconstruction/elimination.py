@@ -40,7 +40,7 @@ def simplified(full: Estimate, rounds: int) -> Estimate:
         covariance -= pull @ covariance[part]
         simpler.append(((simpler[-1][0] if simpler else model.effects) - {worst}, moved))
     # The statistic holds for small steps, so a refit has the last word.
-    slack = _SLACK + _RELATIVE_SLACK * len(full.bursts) * full.bursts.weight
+    slack = _SLACK + _RELATIVE_SLACK * full.count
     while simpler:
         kept, step = simpler[-1]
         starts = [full.simpler(one.with_effects(kept)) for one in (model, full.moved(step).model)]

@@ -21,7 +21,7 @@ from pushforward.numerics.optimize import Quadratic, Stop, minimise, solve_posit
 from pushforward.numerics.smoothing import along_axis, differences, fellner_schall
 from pushforward.reconstruction.aliasing import ripple_precisions
 from pushforward.reconstruction.cells import Cells
-from pushforward.reconstruction.model import TERMS, Bursts, Model
+from pushforward.reconstruction.model import DENSITY, TERMS, Bursts, Model
 from pushforward.reconstruction.posterior import posterior_of
 from pushforward.reconstruction.quadrature import Quadrature
 
@@ -32,9 +32,13 @@ _MOST_TERMS = {1: 30, 2: 50, 3: 120}
 _TOLERANCE, _RELATIVE_TOLERANCE = 0.3, 5e-4
 # A quadrature is kept until the likelihood has risen by this many nats an object.
 _NEAR = 0.05
+# A fit has settled once a step promises less than this, in nats an object.
+_SETTLED = 0.3
 # Scores understate the curvature of a few objects, so steps are always damped a little, and most
 # along parameters that the data barely determines.
 _LEAST_DAMPING, _CAUTION = 0.05, 50
+# The same goes for combinations of parameters whose scores cancel by chance.
+_DIAGONAL_CAUTION = 0.2
 # Taking out this share of the scores' mean lengthens a step up to tenfold.
 _CENTRING = 0.9
 # No term may move further in one step; most are logarithms.
@@ -144,7 +148,8 @@ class Prior:
 class Estimate:
     """A model with each object's log likelihood and score, under a `quadrature` of the `bursts`.
 
-    With `holds_map`, steps change only the scatter.
+    With `holds_map`, steps change only the scatter. `bowed` is what bows have added to the
+    parameters under this prior, which has no say in them.
     """
 
     model: Model
@@ -152,6 +157,7 @@ class Estimate:
     quadrature: Quadrature
     prior: Prior
     holds_map: bool = False
+    bowed: Array | float = 0.0
 
     @staticmethod
     def at(model: Model, bursts: Bursts, smoothing: Array | None = None) -> "Estimate":
@@ -174,6 +180,11 @@ class Estimate:
     @property
     def scores(self) -> Array:
         return self._evaluated[1]
+
+    @property
+    def count(self) -> float:
+        """The number of independent objects that the bursts are worth."""
+        return self.bursts.weight * len(self.bursts)
 
     @cached_property
     def information(self) -> Array:
@@ -204,7 +215,7 @@ class Estimate:
     @property
     def price(self) -> float:
         """What a parameter must add to the log likelihood, by Schwarz's criterion."""
-        return float(np.log(self.bursts.weight * len(self.bursts)) / 2)
+        return float(np.log(self.count) / 2)
 
     @cached_property
     def merit(self) -> float:
@@ -235,7 +246,7 @@ class Estimate:
         return self.prior.updated(self.model, self.information + self._ripples, score).smoothing
 
     def cost(self) -> float:
-        offsets = parameters(self.model) - self.prior.mean
+        offsets = parameters(self.model) - self.bowed - self.prior.mean
         return float(
             offsets @ (self.prior.precision + self._ripples) @ offsets / 2
             - self.bursts.weight * self.log_likelihoods.sum()
@@ -243,21 +254,26 @@ class Estimate:
 
     def linearised(self) -> Quadratic:
         precision = self.prior.precision + self._ripples
-        pull = precision @ (parameters(self.model) - self.prior.mean)
-        parts = layout(self.model)
-        if "bow" in parts:
-            # A bow moves T's coefficients. Left out, that would promise smoothness for nothing.
-            pull[parts["bow"]] += self.model.bow_directions @ pull[parts["map"]]
+        pull = precision @ (parameters(self.model) - self.bowed - self.prior.mean)
         total = self.bursts.weight * self.scores.sum(axis=0)
         gradient = pull - total
         # Far from the optimum the scores share a mean, which is no curvature and shortens steps.
-        shared = _CENTRING * np.outer(total, total) / (self.bursts.weight * len(self.bursts))
+        shared = _CENTRING * np.outer(total, total) / self.count
         curvature = self.information - shared + precision
+        parts = layout(self.model)
+        if density := [parts[name] for name in DENSITY & set(parts)]:
+            promise = gradient @ solve_positive(curvature + np.eye(len(gradient)), gradient) / 2
+            if promise > _SETTLED * self.count:
+                # Chance links between scores would then throw the density about, and with it the
+                # objects between laps that are alike.
+                own = np.isin(np.arange(len(gradient)), np.r_[tuple(density)])
+                curvature *= own[:, None] == own
         if self.holds_map:
             held = np.r_[tuple(parts[name] for name in GEOMETRY if name in parts)]
             gradient[held] = curvature[held] = curvature[:, held] = 0
             curvature[held, held] = 1
         caution = _CAUTION * (np.arange(len(gradient)) >= self.model.spline.coefficients.size)
+        caution = caution + _DIAGONAL_CAUTION * curvature.diagonal()
         return Quadratic(gradient, curvature, curvature + np.diag(caution))
 
     @property
@@ -266,9 +282,13 @@ class Estimate:
         model = self.linearised()
         return float(-model.step(0) @ model.gradient / 2)
 
+    @property
+    def settled(self) -> bool:
+        return self.promise < _SETTLED * self.count
+
     def relabelled(self, model: Model | None = None, prior: Prior | None = None) -> "Estimate":
         """With the same scores, for another prior or for the same curve under other labels of x."""
-        twin = replace(self, model=model or self.model, prior=prior or self.prior)
+        twin = replace(self, model=model or self.model, prior=prior or self.prior, bowed=0.0)
         twin.__dict__["_evaluated"] = self._evaluated
         return twin
 
@@ -284,7 +304,7 @@ class Estimate:
         """The start for a model that has fewer effects, and so can mostly use the same terms."""
         if "speed" in self.model.effects - model.effects and self.quadrature.cells.shape[-2] > 1:
             return Estimate.at(model, self.bursts, self.smoothing)
-        return replace(self, model=model, prior=Prior(model, self.smoothing))
+        return replace(self, model=model, prior=Prior(model, self.smoothing), bowed=0.0)
 
     def moved(self, step: Array) -> "Estimate":
         parts = layout(self.model)
@@ -297,7 +317,10 @@ class Estimate:
         spline = replace(
             self.model.spline, coefficients=coefficients + change.reshape(coefficients.shape)
         )
-        return replace(self, model=replace(self.model, spline=spline, terms=terms).reframed())
+        model = replace(self.model, spline=spline, terms=terms).reframed()
+        bowed = np.zeros_like(step)
+        bowed[parts["map"]] = np.moveaxis(model.spline.coefficients - spline.coefficients, -1, 0).flat
+        return replace(self, model=model, bowed=self.bowed + bowed)
 
 
 def estimate(start: Estimate, rounds: int) -> Estimate:
@@ -307,8 +330,7 @@ def estimate(start: Estimate, rounds: int) -> Estimate:
 
 def refinements(start: Estimate) -> Iterator[Estimate]:
     """Rounds of Newton steps. Between them the splines, quadrature and smoothing are renewed."""
-    bursts, refined = start.bursts, start.model.dim > 1
-    count = len(bursts) * bursts.weight
+    bursts, count, refined = start.bursts, start.count, start.model.dim > 1
     while True:
         found = minimise(
             start,

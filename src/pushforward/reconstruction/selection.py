@@ -161,7 +161,7 @@ def _standing(found: Estimate, share: float = 1.0) -> float:
 
     With more objects, complexity will cost each of them less.
     """
-    model, count = found.model, len(found.bursts) * found.bursts.weight
+    model, count = found.model, found.count
     overhang = 0 if model.periodic else np.median(model.shifts(found.bursts.times)[:, -1]) / 2
     values = model.spline(evenly(model.box[0] + [0, overhang], 100)[:, None])
     length = np.abs(np.diff(values, axis=0)).sum() / model.channels
@@ -239,7 +239,8 @@ def _reshaping(start: Estimate) -> Iterator[Estimate]:
     scanned = "ends" not in start.model.terms
     for found in refinements(start):
         yield found
-        if not scanned:
+        # Until a fit has settled its laps can look alike, and a scan would cut one off.
+        if not scanned and found.settled:
             profiles = Profiles(found.model, found.bursts, found.smoothing[-1])
             support = profiles.support(found.model.effects & DENSITY)
             if support.log_likelihood > profiles.present() + _WORTH_MOVING:
