@@ -13,12 +13,13 @@ import numpy as np
 
 from pushforward.arrays import Array
 from pushforward.diagnostics import Check
-from pushforward.numerics.bsplines import Axis, Spline, evenly
+from pushforward.numerics.bsplines import evenly
 from pushforward.progress import announce
 from pushforward.reconstruction.elimination import simplified
 from pushforward.reconstruction.estimation import Estimate, estimate, layout, refinements
 from pushforward.reconstruction.laps import Laps
 from pushforward.reconstruction.model import DENSITY, Bursts, Model
+from pushforward.reconstruction.splices import other_ends, single_laps
 from pushforward.reconstruction.support import Profiles
 
 # The most objects and readings for the first race.
@@ -32,6 +33,8 @@ _RACE_ROUNDS, _ROUNDS = len(_PLACES), 3
 _OUT_OF_REACH, _HOPE = 12.0, 1.5
 # Estimates within this many nats of the best count towards the uncertainty.
 _PLAUSIBLE = 6.0
+# Cells and the price of length blur a race, so so many nats of its deficits count as one.
+_DOUBT = 3.0
 # Real scatter is never quite as modelled, and a longer curve can mimic the rest. So T pays this
 # many nats an object for each spread by which it rises or falls.
 _LENGTH_PRICE = 0.01
@@ -50,10 +53,8 @@ _DISTINCT_LAPS, _ALIKE_LAPS = 1.6, 0.7
 # weekends, or strong and weak solar cycles, gain up to about 0.5. An open curve pays less, since
 # its ends are a sign that it is no cycle.
 _LAP_PRICES = {True: 1.0, False: 0.3}
-# An open curve is also tried with one of its laps if that keeps this share of T's variance.
-_REPEATED = 0.75
-# The laps that an open curve is searched for, in hundredths of its range.
-_LAP_LENGTHS = range(25, 71)
+# The most times that a curve is given other ends.
+_MOST_SPLICES = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +89,7 @@ def finalists_among(
     finalists = _heat([Estimate.at(one, some) for one in models], _RACE_ROUNDS, first, bursts)
     if True in topologies:
         finalists = _with_smallest_period(finalists)
+    finalists = _spliced(finalists, bursts)
     more = _affordable(finalists[0], bursts, _CHOOSING)
     again = [Estimate.at(one.model.with_effects(effects), more, one.smoothing) for one in finalists]
     return _heat(again, _rounds(more), second, bursts)
@@ -121,7 +123,7 @@ def best_curve(finalists: Sequence[Estimate], bursts: Bursts) -> Choice:
         entrants = [Estimate.at(one.model, everyone, one.smoothing) for one in (winner, *others)]
         finalists = _race(entrants, 2 * _rounds(everyone) - 1, everyone, reshaping=False)
         winner = finalists[0]
-    rivals = [(_standing(finalists[0]) - _standing(one), one) for one in finalists[1:]]
+    rivals = [((_standing(finalists[0]) - _standing(one)) / _DOUBT, one) for one in finalists[1:]]
     choice = _uniform_or_not(winner) if "ends" in winner.model.terms else Choice(winner)
     plausible = (one for one in (*rivals, *choice.rivals) if one[0] < _PLAUSIBLE)
     return replace(choice, rivals=tuple(plausible))
@@ -182,6 +184,20 @@ def _heat(
     if simpler := [form for one in finalists[:2] for form in _simpler_forms(one, least_gap)]:
         whole = [one for one in finalists if not (may_open and _rarest(one.model) < _GAP)]
         finalists = _race(simpler, _RACE_ROUNDS, bursts, finished=whole)
+    return finalists
+
+
+def _spliced(finalists: list[Estimate], bursts: Bursts) -> list[Estimate]:
+    """After races with the best curve's other ends, for as long as one of those clearly wins."""
+    for _ in range(_MOST_SPLICES):
+        best = finalists[0]
+        forms = list(other_ends(best.model)) if "ends" in best.model.terms else []
+        if not forms:
+            break
+        entrants = [Estimate.at(one, best.bursts, best.smoothing) for one in forms]
+        finalists = _race(entrants, _RACE_ROUNDS, bursts, finished=finalists)
+        if _standing(finalists[0]) < _standing(best) + _OUT_OF_REACH:
+            break
     return finalists
 
 
@@ -267,22 +283,7 @@ def _simpler_forms(found: Estimate, least_gap: float) -> Iterator[Estimate]:
         if _rarest(model) < _DIP or profiles.gap_gain > least_gap:
             yield Estimate.at(profiles.support({"ends", "waves"}).model, found.bursts)
     if "ends" in model.terms:
-        yield from (Estimate.at(one, found.bursts) for one in _single_laps(model))
-
-
-def _single_laps(model: Model) -> Iterator[Model]:
-    """The first and the last lap of an open curve that repeats itself."""
-    values = model.spline(np.linspace(0, 1, 101)[:, None])
-    misses = [np.mean((values[lag:] - values[:-lag]) ** 2) for lag in _LAP_LENGTHS]
-    if min(misses) > (1 - _REPEATED) * values.var(axis=0).mean() or np.argmin(misses) == 0:
-        return
-    length = _LAP_LENGTHS[int(np.argmin(misses))] / 100
-    terms = {name: value for name, value in model.terms.items() if name not in DENSITY}
-    terms["rate"] = terms["rate"] - np.log(length)
-    axis = Axis(0.0, 1 + 1.5 * float(np.exp(terms["rate"][0])), model.spline.axes[0].size)
-    for low in (0, 1 - length):
-        spline = Spline.through(lambda x, low=low: model.spline(low + length * x), [axis])  # type: ignore[misc]
-        yield replace(model, spline=spline, terms=terms).with_effects(model.effects)
+        yield from (Estimate.at(one, found.bursts) for one in single_laps(model))
 
 
 def _alike(first: Model, second: Model) -> bool:

@@ -1,0 +1,71 @@
+"""Longer and shorter forms of an open curve, for where it nearly repeats itself.
+
+Objects on stretches that are alike can pass for each other, with other offsets or gains. A fit may
+then lack a stretch at one end, or have one too many, and no small step leads from there to the
+truth.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from pushforward.arrays import Array
+from pushforward.numerics.bsplines import Axis, Spline
+from pushforward.reconstruction.model import DENSITY, Model
+
+# The share of a curve by which an end grows or shrinks. The scan of the ends does the rest.
+_STRETCH = 0.17
+# The length over which a copy takes on its own slope.
+_EASING = 0.03
+# Stretches are alike if one keeps this share of the other's variance.
+_REPEATED = 0.75
+# The laps that a curve is searched for, in hundredths of its range.
+_LAP_LENGTHS = range(25, 71)
+
+
+def single_laps(model: Model) -> Iterator[Model]:
+    """The first and the last lap of a curve that repeats itself."""
+    values = model.spline(np.linspace(0, 1, 101)[:, None])
+    misses = [np.mean((values[lag:] - values[:-lag]) ** 2) for lag in _LAP_LENGTHS]
+    if min(misses) <= (1 - _REPEATED) * values.var(axis=0).mean() and np.argmin(misses) > 0:
+        length = _LAP_LENGTHS[int(np.argmin(misses))] / 100
+        yield _between(model, model.spline, 0, length)
+        yield _between(model, model.spline, 1 - length, 1)
+
+
+def other_ends(model: Model) -> Iterator[Model]:
+    """For each end that is like another stretch: continued as that one goes on, and cut back."""
+    reach = float(np.exp(model.terms["rate"][0]))
+    lags, x = np.linspace(0.02, max(0.85 * reach, 0.1), 12), np.linspace(0, 1, 101)[:, None]
+    bursts = model.spline.along(x, lags)[0]
+    shapes = bursts - bursts.mean(axis=1, keepdims=True)
+    for end, outward in ((0, -1), (-1, 1)):
+        far = np.flatnonzero(np.abs(x - x[end]) > _STRETCH)
+        misses = np.mean((shapes[far] - shapes[end]) ** 2, axis=(1, 2))
+        if misses.min() > (1 - _REPEATED) * np.mean(shapes[end] ** 2):
+            continue
+        lag = float((x[far[misses.argmin()]] - x[end])[0])
+        longer = partial(_continued, model.spline, float(x[end, 0] + lags[end]), lag, outward)
+        for curve, change in ((longer, _STRETCH), (model.spline, -_STRETCH)):
+            ends = np.array([0.0, 1.0])
+            ends[end] += outward * change
+            yield _between(model, curve, *ends)
+
+
+def _continued(spline: Spline, joint: float, lag: float, outward: int, x: Array) -> Array:
+    """T up to the joint, and beyond it a copy from `lag` away that meets it without a kink."""
+    values, slopes = spline.along(np.array([[joint]]), np.array([0, lag]))
+    step, kink = -np.diff(values[0], axis=0), -np.diff(slopes[0, ..., 0], axis=0)
+    copy = spline(x + lag) + step + kink * _EASING * np.tanh((x - joint) / _EASING)
+    return np.where(outward * (x - joint) > 0, copy, spline(x))
+
+
+def _between(model: Model, curve: Callable[[Array], Array], low: float, high: float) -> Model:
+    """The model with this curve for T, and states that are uniform between these ends."""
+    terms = {name: value for name, value in model.terms.items() if name not in DENSITY}
+    terms["rate"] = terms["rate"] - np.log(high - low)
+    axis = Axis(0.0, 1 + 1.5 * float(np.exp(terms["rate"][0])), model.spline.axes[0].size)
+    spline = Spline.through(lambda x: curve(low + (high - low) * x), [axis])
+    return replace(model, spline=spline, terms=terms).with_effects(model.effects)
