@@ -6,7 +6,7 @@ The penalty therefore grows with their number. It vanishes where they have no le
 """
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
+from scipy.ndimage import convolve1d, gaussian_filter1d
 
 from pushforward.arrays import Array
 from pushforward.reconstruction.model import SAME_TIME, Bursts, Model
@@ -15,7 +15,7 @@ from pushforward.reconstruction.model import SAME_TIME, Bursts, Model
 _PRICE = 25.0
 # Detail that would pay more than this is too large to be mimicry, and the penalty lets go of it.
 _BEYOND_MIMICRY = 2.0
-# The filter's width in intervals. It passes 69% of a ripple, and 2% of a wave three times as long.
+# The filter's width in intervals. It passes 69% of a ripple, and no wave twice as long.
 _WIDTH = 0.3
 _POINTS_PER_SPLINE = 4
 
@@ -29,12 +29,14 @@ def ripple_precisions(model: Model, bursts: Bursts) -> Array:
     interval, count = np.median(np.diff(times[0])), _POINTS_PER_SPLINE * axis.size
     step = count * interval * np.exp(model.terms["rate"][0]) / (axis.high - axis.low)
     ripples = axis.design(axis.low + (axis.high - axis.low) * (np.arange(count) + 0.5) / count)[0]
+    mode, comb = "wrap" if axis.periodic else "nearest", np.zeros(2 * round(step) + 1)
     for _ in range(2):
-        ripples = ripples - gaussian_filter1d(ripples, _WIDTH * step, axis=0, mode="wrap")
-    # Only what two successive readings share is a level. A zigzag between them is seen as it is.
-    ripples = (np.roll(ripples, -(half := round(step / 2)), 0) + np.roll(ripples, half, 0)) / 2
+        ripples = ripples - gaussian_filter1d(ripples, _WIDTH * step, axis=0, mode=mode)
+    # Only what successive readings share is a level. A zigzag between them is seen as it is.
+    np.add.at(comb, [0, round(step), -1], [0.25, 0.5, 0.25])
+    ripples = convolve1d(ripples, comb, axis=0, mode=mode)
     if not axis.periodic:
-        # The filter wraps round, which near the ends of an open curve means nothing.
+        # Near the ends of an open curve the filters run out of it.
         ripples[: int(1.8 * step) + 1] = ripples[-int(1.8 * step) - 1 :] = 0
     noise = np.exp(model.terms["noise"]) ** 2
     levels = model.spread("offset") ** 2 + model.spread("gain") ** 2

@@ -21,7 +21,7 @@ def simplified(full: Estimate, rounds: int) -> Estimate:
     covariance, moved = full.covariance.copy(), np.zeros(len(full.covariance))
     nulls, prices = {}, dict.fromkeys(model.effects, 0.0)
     for name, value in model.terms.items():
-        if (term := TERMS[name]).effect and name != "bow":
+        if (term := TERMS[name]).effect:
             price = _CORRELATION_PRICE if term.effect == "correlation" else _PRICE
             prices[term.effect] += price * max(full.freedom[parts[name]].sum(), 0.7)
         if term.effect and term.to_null:

@@ -52,7 +52,9 @@ _COVERED_SPEED = 2.2
 # Speeds are sharp if they need this many cells, and their spread is seen in so many objects.
 _SHARP_SPEED_CELLS, _SPEED_OBJECTS = 7, 250
 _LOOSENING = 0.03
-GEOMETRY = ("map", "frame", "bow", "rate", "uneven")
+# The prior's standard deviation of a smooth bend of x.
+_BOW = 0.05
+GEOMETRY = ("map", "frame", "rate", "uneven")
 # A curve's third differences follow Student's t, so that one spike leaves the rest smooth.
 _TAIL_FREEDOM = 4.0
 _FIRST_WAVE_SMOOTHING = 10
@@ -148,8 +150,7 @@ class Prior:
 class Estimate:
     """A model with each object's log likelihood and score, under a `quadrature` of the `bursts`.
 
-    With `holds_map`, steps change only the scatter. `bowed` is what bows have added to the
-    parameters under this prior, which has no say in them.
+    With `holds_map`, steps change only the scatter.
     """
 
     model: Model
@@ -157,7 +158,6 @@ class Estimate:
     quadrature: Quadrature
     prior: Prior
     holds_map: bool = False
-    bowed: Array | float = 0.0
 
     @staticmethod
     def at(model: Model, bursts: Bursts, smoothing: Array | None = None) -> "Estimate":
@@ -200,6 +200,28 @@ class Estimate:
     @cached_property
     def covariance(self) -> Array:
         return _inverse(self.information + self.prior.precision)
+
+    @property
+    def bowed_covariance(self) -> Array:
+        """The covariance if x may also bend under T, which objects of differing speeds barely see.
+
+        A bend leaves T as smooth as it was, but is rough to first order, so the prior would seem
+        to rule it out.
+        """
+        if "speed" not in self.model.terms:
+            return self.covariance
+        spline, precision = self.model.spline, self.prior.precision
+        along = spline.axes[0]
+
+        def bends(x: Array) -> Array:
+            angles = (2 if along.periodic else 1.5) * np.pi * x / (along.high - along.low)
+            slopes = spline.along(x, np.zeros(1))[1][:, 0, :, 0]
+            return _BOW * np.hstack([np.sin(angles) * slopes, np.cos(angles) * slopes])
+
+        directions = Spline.through(bends, spline.axes).coefficients.T.reshape(2, -1)
+        pulls = directions @ precision[: directions.shape[1]]
+        stiffness = np.eye(2) + pulls[:, : directions.shape[1]] @ directions.T
+        return _inverse(self.information + precision - pulls.T @ np.linalg.solve(stiffness, pulls))
 
     @cached_property
     def held_out(self) -> Array:
@@ -246,7 +268,7 @@ class Estimate:
         return self.prior.updated(self.model, self.information + self._ripples, score).smoothing
 
     def cost(self) -> float:
-        offsets = parameters(self.model) - self.bowed - self.prior.mean
+        offsets = parameters(self.model) - self.prior.mean
         return float(
             offsets @ (self.prior.precision + self._ripples) @ offsets / 2
             - self.bursts.weight * self.log_likelihoods.sum()
@@ -254,7 +276,7 @@ class Estimate:
 
     def linearised(self) -> Quadratic:
         precision = self.prior.precision + self._ripples
-        pull = precision @ (parameters(self.model) - self.bowed - self.prior.mean)
+        pull = precision @ (parameters(self.model) - self.prior.mean)
         total = self.bursts.weight * self.scores.sum(axis=0)
         gradient = pull - total
         # Far from the optimum the scores share a mean, which is no curvature and shortens steps.
@@ -288,7 +310,7 @@ class Estimate:
 
     def relabelled(self, model: Model | None = None, prior: Prior | None = None) -> "Estimate":
         """With the same scores, for another prior or for the same curve under other labels of x."""
-        twin = replace(self, model=model or self.model, prior=prior or self.prior, bowed=0.0)
+        twin = replace(self, model=model or self.model, prior=prior or self.prior)
         twin.__dict__["_evaluated"] = self._evaluated
         return twin
 
@@ -304,7 +326,7 @@ class Estimate:
         """The start for a model that has fewer effects, and so can mostly use the same terms."""
         if "speed" in self.model.effects - model.effects and self.quadrature.cells.shape[-2] > 1:
             return Estimate.at(model, self.bursts, self.smoothing)
-        return replace(self, model=model, prior=Prior(model, self.smoothing), bowed=0.0)
+        return replace(self, model=model, prior=Prior(model, self.smoothing))
 
     def moved(self, step: Array) -> "Estimate":
         parts = layout(self.model)
@@ -317,10 +339,7 @@ class Estimate:
         spline = replace(
             self.model.spline, coefficients=coefficients + change.reshape(coefficients.shape)
         )
-        model = replace(self.model, spline=spline, terms=terms).reframed()
-        bowed = np.zeros_like(step)
-        bowed[parts["map"]] = np.moveaxis(model.spline.coefficients - spline.coefficients, -1, 0).flat
-        return replace(self, model=model, bowed=self.bowed + bowed)
+        return replace(self, model=replace(self.model, spline=spline, terms=terms).reframed())
 
 
 def estimate(start: Estimate, rounds: int) -> Estimate:

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from pushforward.arrays import Array, rms
-from pushforward.numerics.bsplines import Axis, Spline
+from pushforward.numerics.bsplines import Axis, Spline, evenly
 from pushforward.reconstruction.model import Bursts, Model, fastest_rate
 
 _POINTS, _HARMONICS, _SPLINES = 256, 8, 30
@@ -18,6 +18,8 @@ _POINTS, _HARMONICS, _SPLINES = 256, 8, 30
 _PADDING, _LEAST_LAPS = 4, 1.4
 # The width of the band around the commonest frequency, as a share of it.
 _BANDWIDTH = 0.35
+# An end runs into the curve if their bursts are this near, in units of the objects' scatter.
+_MERGED = 0.85
 _KEPT = ("uneven", "gain", "pivot", "outliers")
 
 
@@ -26,6 +28,7 @@ class Laps:
     """T's `values` along a `length` of x, and the `phases` there, which go round `count` times."""
 
     model: Model
+    shifts: Array
     length: float
     values: Array
     phases: Array
@@ -48,7 +51,8 @@ class Laps:
             return None
         band = np.exp(-(((cycles / count - 1) / _BANDWIDTH) ** 2) / 2)
         analytic = np.fft.ifft(band * spectrum[:, powers[peak].argmax()])[:_POINTS]
-        return Laps(model, length, values, np.unwrap(np.angle(analytic)) / (2 * np.pi), count)
+        phases = np.unwrap(np.angle(analytic)) / (2 * np.pi)
+        return Laps(model, shifts, length, values, phases, count)
 
     @cached_property
     def _mean_lap(self) -> tuple[Array, Array]:
@@ -59,10 +63,25 @@ class Laps:
     @property
     def contrast(self) -> float:
         """How much the laps differ, over how much objects scatter about any one of them."""
+        return float(np.max(self._mean_lap[1] / self._scatter))
+
+    @property
+    def endless(self) -> bool:
+        """Whether the curve is closed, or both its ends run into it, as with two joined loops."""
+        if self.model.periodic:
+            return True
+        x = evenly(self.model.box[0], _POINTS)
+        bursts = self.model.spline.along(x[:, None], self.shifts)[0] / self._scatter
+        misses = rms(bursts[:, None] - bursts[[0, -1]], axis=(2, 3))
+        apart = np.abs(x[:, None] - x[[0, -1]]) > self.length / self.count / 2
+        return bool(np.min(misses, axis=0, where=apart, initial=np.inf).max() < _MERGED)
+
+    @cached_property
+    def _scatter(self) -> Array:
         model = self.model
         levers = rms(self.values - model.terms.get("pivot", 0), axis=0)
         scatter = np.hypot(model.spread("offset"), model.spread("gain") * levers)
-        return float(np.max(self._mean_lap[1] / np.hypot(scatter, model.usual_noise + model.floor)))
+        return np.hypot(scatter, model.usual_noise + model.floor)
 
     def folded(self) -> Model:
         """The mean lap as a closed curve, with the laps' differences as scatter."""

@@ -357,8 +357,6 @@ class Pairs:
         if "loudness" in model.terms:
             scores["loudness"] = self._loudness_scores(shares)
         scores["map"] = self._map_scores(by_table)
-        if "bow" in model.terms:
-            scores["bow"] = scores["map"] @ model.bow_directions.T
         return scores | self._shift_scores(by_position) | self._density_scores(shares)
 
     def _correlation_scores(self, by_white: Array, shares: Array) -> dict[str, Array]:

@@ -8,7 +8,7 @@ https://doi.org/10.1093/ije/dyq115), for objects whose ages are unknown.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -33,8 +33,6 @@ _MOST_CORRELATED = 0.998
 # Nominal times closer than this count as one.
 SAME_TIME = 1e-3
 _COSINES, _HARMONICS = 8, 3
-# The outermost splines barely show, so without a ridge a bow could give them any size.
-_END_RIDGE = 0.003
 
 
 class Term(NamedTuple):
@@ -61,8 +59,6 @@ TERMS = {
     # A pending shift and log stretch of the states against T. As parameters of their own they
     # straighten a curved valley of the likelihood, and T's prior has no say in them.
     "frame": Term(0.0, 1.0),
-    # The like for bending x under T, which objects of differing speeds barely notice.
-    "bow": Term(0.0, 0.05, "speed"),
     # The log of each channel's noise, and its slope and curvature in the signal.
     "noise": Term(-2.5, 3.0),
     "growth": Term(0.0, 0.5, "growth", np.negative),
@@ -174,7 +170,6 @@ class Model(Stored, kind="reconstruction.model"):
             "ends": 0 if self.periodic else 2,
             "waves": 2 * _HARMONICS if self.periodic else _COSINES,
             "frame": 0 if self.periodic else 2,
-            "bow": 2,
             "outliers": 2,
             **dict.fromkeys(("noise", "offset", "gain", "pivot"), self.channels),
         }
@@ -185,27 +180,8 @@ class Model(Stored, kind="reconstruction.model"):
         }
         return replace(self, terms={name: value for name, value in terms.items() if value.size})
 
-    def bows(self, x: Array) -> Array:
-        """Two smooth bends of the first axis, (2, *x.shape)."""
-        along = self.spline.axes[0]
-        angles = (2 if along.periodic else 1.5) * np.pi * (x - along.low) / (along.high - along.low)
-        return np.array([np.sin(angles), np.cos(angles)])
-
-    @cached_property
-    def bow_directions(self) -> Array:
-        """How a curve's coefficients change with each bow, (2, channels × splines)."""
-        x, fit = _projection(self.spline.axes[0])
-        slopes = self.spline.along(x, np.zeros(1))[1][:, 0, :, 0]
-        return (fit @ (self.bows(x) * slopes)).mT.reshape(2, -1)
-
     def reframed(self) -> "Model":
-        """With the pending bow carried out, and the shift and stretch by moving T's knots."""
-        if "bow" in self.terms and self.terms["bow"].any():
-            x, fit = _projection(self.spline.axes[0])
-            change = self.spline(x + np.tensordot(self.terms["bow"], self.bows(x), 1))
-            coefficients = self.spline.coefficients + fit @ (change - self.spline(x))
-            bent = replace(self.spline, coefficients=coefficients)
-            return replace(self, spline=bent, terms=self.terms | {"bow": np.zeros(2)}).reframed()
+        """With the pending shift and stretch carried out, by moving T's knots."""
         if "frame" not in self.terms:
             return self
         (shift, stretch), middle = (
@@ -338,19 +314,6 @@ class Model(Stored, kind="reconstruction.model"):
         return signal + (scatter + noise.T) * np.sqrt(
             freedom / rng.chisquare(freedom, (count, 1, 1))
         )
-
-
-def _projection(axis: Axis) -> tuple[Array, Array]:
-    """Points along the axis, and what turns a small change there into one of the coefficients."""
-    unit, fit = _unit_projection(replace(axis, low=0.0, high=1.0))
-    return axis.low + (axis.high - axis.low) * unit[:, None], fit
-
-
-@cache
-def _unit_projection(axis: Axis) -> tuple[Array, Array]:
-    x = axis.nodes(2 * axis.size)
-    design = axis.design(x)[0]
-    return x, np.linalg.solve(design.T @ design + _END_RIDGE * np.eye(axis.size), design.T)
 
 
 def plain_model(

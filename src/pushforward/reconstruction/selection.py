@@ -19,6 +19,7 @@ from pushforward.reconstruction.elimination import simplified
 from pushforward.reconstruction.estimation import Estimate, estimate, layout, refinements
 from pushforward.reconstruction.laps import Laps
 from pushforward.reconstruction.model import DENSITY, Bursts, Model
+from pushforward.reconstruction.posterior import posterior_of
 from pushforward.reconstruction.splices import other_ends, single_laps
 from pushforward.reconstruction.support import Profiles
 
@@ -34,7 +35,7 @@ _OUT_OF_REACH, _HOPE = 12.0, 1.5
 # Estimates within this many nats of the best count towards the uncertainty.
 _PLAUSIBLE = 6.0
 # Cells and the price of length blur a race, so so many nats of its deficits count as one.
-_DOUBT = 3.0
+_DOUBT = 2.0
 # Real scatter is never quite as modelled, and a longer curve can mimic the rest. So T pays this
 # many nats an object for each spread by which it rises or falls.
 _LENGTH_PRICE = 0.01
@@ -50,8 +51,8 @@ _GAP_GAINS = 2.5, 9.0
 # be mere kinds of cycle only under the second.
 _DISTINCT_LAPS, _ALIKE_LAPS = 1.6, 0.7
 # In nats an object: what further laps must gain, if they may be mere kinds of cycle. Weekdays and
-# weekends, or strong and weak solar cycles, gain up to about 0.5. An open curve pays less, since
-# its ends are a sign that it is no cycle.
+# weekends, or strong and weak solar cycles, gain up to about 0.5. A curve with ends pays less,
+# since they are a sign that it is no cycle.
 _LAP_PRICES = {True: 1.0, False: 0.3}
 # The most times that a curve is given other ends.
 _MOST_SPLICES = 3
@@ -191,8 +192,10 @@ def _spliced(finalists: list[Estimate], bursts: Bursts) -> list[Estimate]:
     """After races with the best curve's other ends, for as long as one of those clearly wins."""
     for _ in range(_MOST_SPLICES):
         best = finalists[0]
-        forms = list(other_ends(best.model)) if "ends" in best.model.terms else []
-        if not forms:
+        if "ends" not in best.model.terms:
+            break
+        states = posterior_of(best.model, best.bursts).states[:, 0]
+        if not (forms := list(other_ends(best.model, states))):
             break
         entrants = [Estimate.at(one, best.bursts, best.smoothing) for one in forms]
         finalists = _race(entrants, _RACE_ROUNDS, bursts, finished=finalists)
@@ -208,8 +211,8 @@ def _with_smallest_period(finalists: list[Estimate]) -> list[Estimate]:
     best = max(finalists, key=lambda one: _standing(one) + _OUT_OF_REACH * one.model.periodic)
     if not (laps := Laps.of(best.model, some)) or laps.contrast > _DISTINCT_LAPS:
         return finalists
-    kinds = best.model.periodic or laps.contrast < _ALIKE_LAPS
-    price = _LAP_PRICES[best.model.periodic] * len(some) * some.weight
+    kinds = laps.endless or laps.contrast < _ALIKE_LAPS
+    price = _LAP_PRICES[laps.endless] * best.count
     needed = _standing(best) - (price if kinds else _OUT_OF_REACH)
     start = Estimate.at(laps.folded(), some)
     for before, after in pairwise(chain([start], islice(refinements(start), _RACE_ROUNDS))):

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from scipy.ndimage import gaussian_filter1d
 
 from pushforward.arrays import Array
 from pushforward.numerics.bsplines import Axis, Spline
@@ -21,6 +22,8 @@ _STRETCH = 0.17
 _EASING = 0.03
 # Stretches are alike if one keeps this share of the other's variance.
 _REPEATED = 0.75
+# States are counted in so many bins and blurred over this length. A thin stretch holds this share.
+_BINS, _BLUR, _THIN = 100, 0.025, 0.4
 # The laps that a curve is searched for, in hundredths of its range.
 _LAP_LENGTHS = range(25, 71)
 
@@ -35,8 +38,14 @@ def single_laps(model: Model) -> Iterator[Model]:
         yield _between(model, model.spline, 1 - length, 1)
 
 
-def other_ends(model: Model) -> Iterator[Model]:
-    """For each end that is like another stretch: continued as that one goes on, and cut back."""
+def other_ends(model: Model, states: Array) -> Iterator[Model]:
+    """Forms of a curve on which objects lie at these `states`.
+
+    An end that is like another stretch is continued as that one goes on, and is cut back. A
+    stretch with few objects may be a false join, so the curve is also cut there.
+    """
+    if join := _thinnest(states):
+        yield from (_between(model, model.spline, *ends) for ends in ((0, join), (join, 1)))
     reach = float(np.exp(model.terms["rate"][0]))
     lags, x = np.linspace(0.02, max(0.85 * reach, 0.1), 12), np.linspace(0, 1, 101)[:, None]
     bursts = model.spline.along(x, lags)[0]
@@ -52,6 +61,17 @@ def other_ends(model: Model) -> Iterator[Model]:
             ends = np.array([0.0, 1.0])
             ends[end] += outward * change
             yield _between(model, curve, *ends)
+        if join and outward > 0 and 1 + lag < join:
+            # The first piece may belong behind the second.
+            yield _between(model, longer, join, join - lag)
+
+
+def _thinnest(states: Array) -> float | None:
+    """Where objects are rarest, if they are far commoner on both sides."""
+    counts = gaussian_filter1d(1.0 * np.histogram(states, _BINS, (0, 1))[0], _BLUR * _BINS)
+    flanks = np.minimum(np.maximum.accumulate(counts), np.maximum.accumulate(counts[::-1])[::-1])
+    depths = (counts + 0.1 * counts.mean()) / (flanks + 0.1 * counts.mean())
+    return (depths.argmin() + 0.5) / _BINS if depths.min() < _THIN else None
 
 
 def _continued(spline: Spline, joint: float, lag: float, outward: int, x: Array) -> Array:

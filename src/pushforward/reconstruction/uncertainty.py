@@ -106,7 +106,7 @@ def _laplace_changes(found: Estimate, times: Array, x: Array) -> Array:
     model, parts = found.model, layout(found.model)
     names = [name for name in GEOMETRY if name in parts]
     kept = np.r_[tuple(parts[name] for name in names)]
-    sizes, directions = np.linalg.eigh(found.covariance[np.ix_(kept, kept)])
+    sizes, directions = np.linalg.eigh(found.bowed_covariance[np.ix_(kept, kept)])
     steps = np.zeros((len(kept), len(found.covariance)))
     steps[:, kept] = (directions * np.sqrt(sizes.clip(0))).T
     shifts, axes = model.shifts(times), model.spline.axes
@@ -125,8 +125,6 @@ def _laplace_changes(found: Estimate, times: Array, x: Array) -> Array:
     if "frame" in parts:
         levers = np.c_[np.full(len(x), np.ptp(model.box[0])), x[:, 0] - model.box[0].mean()]
         moves += (steps[:, parts["frame"]] @ levers.T)[..., None]
-    if "bow" in parts:
-        moves += np.tensordot(steps[:, parts["bow"]], model.bows(x + shifts), 1)
     if model.periodic:
         # A closed curve has no origin, so what a common turn undoes is no error.
         around = evenly(model.box[0], 201)[:-1, None]
