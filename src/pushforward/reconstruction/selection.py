@@ -47,13 +47,12 @@ _DIP, _GAP = 0.4, 0.03
 # A closed fit hides most of a narrow gap, so at first even one that chance could leave is tried:
 # one that gains this many nats. The second figure is for the race that follows.
 _GAP_GAINS = 2.5, 9.0
-# Laps whose contrast exceeds the first figure are clearly not one lap. Those of an open curve may
-# be mere kinds of cycle only under the second.
-_DISTINCT_LAPS, _ALIKE_LAPS = 1.6, 0.7
+# Laps whose contrast exceeds the first figure are clearly not one lap. Those of a curve with ends
+# may be mere kinds of cycle only under the second.
+_DISTINCT_LAPS, _ALIKE_LAPS = 1.6, 0.9
 # In nats an object: what further laps must gain, if they may be mere kinds of cycle. Weekdays and
-# weekends, or strong and weak solar cycles, gain up to about 0.5. A curve with ends pays less,
-# since they are a sign that it is no cycle.
-_LAP_PRICES = {True: 1.0, False: 0.3}
+# weekends, or strong and weak solar cycles, gain up to about 0.5.
+_LAP_PRICE = 1.0
 # The most times that a curve is given other ends.
 _MOST_SPLICES = 3
 
@@ -212,8 +211,7 @@ def _with_smallest_period(finalists: list[Estimate]) -> list[Estimate]:
     if not (laps := Laps.of(best.model, some)) or laps.contrast > _DISTINCT_LAPS:
         return finalists
     kinds = laps.endless or laps.contrast < _ALIKE_LAPS
-    price = _LAP_PRICES[laps.endless] * best.count
-    needed = _standing(best) - (price if kinds else _OUT_OF_REACH)
+    needed = _standing(best) - (_LAP_PRICE * best.count if kinds else _OUT_OF_REACH)
     start = Estimate.at(laps.folded(), some)
     for before, after in pairwise(chain([start], islice(refinements(start), _RACE_ROUNDS))):
         hope = _OUT_OF_REACH + 2 * _HOPE * abs(after.merit - before.merit)
