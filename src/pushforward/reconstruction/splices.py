@@ -57,13 +57,18 @@ def other_ends(model: Model, states: Array) -> Iterator[Model]:
             continue
         lag = float((x[far[misses.argmin()]] - x[end])[0])
         longer = partial(_continued, model.spline, float(x[end, 0] + lags[end]), lag, outward)
-        for curve, change in ((longer, _STRETCH), (model.spline, -_STRETCH)):
-            ends = np.array([0.0, 1.0])
-            ends[end] += outward * change
-            yield _between(model, curve, *ends)
+        change = _STRETCH * outward * np.eye(2)[end]
+        yield _stricter(_between(model, longer, *(change + [0, 1])))
+        yield _between(model, model.spline, *([0, 1] - change))
         if join and outward > 0 and 1 + lag < join:
             # The first piece may belong behind the second.
             yield _between(model, longer, join, join - lag)
+
+
+def _stricter(model: Model) -> Model:
+    """With objects that differ less, which sends each to the stretch at its own level."""
+    levels = {name: model.terms[name] - np.log(2) for name in {"offset", "gain"} & set(model.terms)}
+    return replace(model, terms=model.terms | levels)
 
 
 def _thinnest(states: Array) -> float | None:
