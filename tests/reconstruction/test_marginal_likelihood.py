@@ -12,8 +12,9 @@ from scipy.special import logsumexp
 from pushforward.numerics.bsplines import Axis, Spline
 from pushforward.reconstruction.base import UNIFORM, Base
 from pushforward.reconstruction.cells import Cells
-from pushforward.reconstruction.estimation import layout
+from pushforward.reconstruction.estimation import Estimate, estimate
 from pushforward.reconstruction.model import EFFECTS, NOISE_EFFECTS, Bursts, plain_model
+from pushforward.reconstruction.prior import layout
 from pushforward.reconstruction.quadrature import Quadrature
 
 TIMES = np.linspace(0, 1, 5)
@@ -81,6 +82,16 @@ def test_scores_are_the_slopes_of_the_likelihood(seed, dim, channels):
         up, down = (quadrature.log_likelihoods(stepped(name, way)) for way in (step, -step))
         predicted = scores[:, part] @ step
         assert np.linalg.norm((up - down) / 2 - predicted) < 0.15 * np.linalg.norm(predicted), name
+
+
+@settings(max_examples=3)
+@given(st.integers(0, 1000))
+def test_steps_reach_the_likelihood_of_the_truth(seed):
+    truth = model_with({"speed", "offset"}, noise=-3.5, speed=-2.0, offset=-2.0)
+    times = np.tile(TIMES, (250, 1))
+    bursts = Bursts(truth.simulate(times, np.random.default_rng(seed)), times)
+    found = estimate(Estimate.at(model_with({"speed", "offset", "gain"}), bursts), 6)
+    assert found.log_likelihoods.sum() > Estimate.at(truth, bursts).log_likelihoods.sum() - 5
 
 
 def test_correlated_noise_is_simulated_as_it_is_whitened():

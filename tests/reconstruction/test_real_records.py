@@ -199,6 +199,21 @@ def test_speeds_that_differ_are_no_second_dimension():
     assert problem.error(found) < 0.03
 
 
+def test_a_stretch_that_passes_for_another_gets_its_own_place():
+    def falling_laps(x):
+        return np.sin(16 * x[:, 0] - 0.5) - x[:, 0]
+
+    problem = bursts_of(falling_laps, np.linspace(0, 0.3, 9), 300, noise=0.02, offset=0.15)
+    assert problem.error(pf.reconstruct(problem.observations)) < 0.1
+
+
+@pytest.mark.slow
+def test_offsets_far_above_the_noise_are_no_second_dimension():
+    problem = pf.datasets.random_record(8017)
+    assert problem.conditions["offset"] > 10 * problem.conditions["noise"]
+    assert problem.error(pf.reconstruct(problem.observations)) < 0.03
+
+
 def test_a_noisy_cycle_goes_round_once_and_periodic_is_obeyed():
     problem = bursts_of(cycle, SHIFTS, 300, noise=0.25, gain=0.2, periodic=True)
     found = pf.reconstruct(problem.observations)
@@ -211,8 +226,9 @@ def test_a_noisy_cycle_goes_round_once_and_periodic_is_obeyed():
     ).periodic
 
 
-def test_two_kinds_of_day_are_one_lap_without_ripples():
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize("seed", [0, 2])
+def test_two_kinds_of_day_are_one_lap_without_ripples(seed):
+    rng = np.random.default_rng(seed)
     hours = 24 * rng.random((250, 1)) + 2 * np.arange(8)
 
     def day(hours):

@@ -3,8 +3,9 @@
 import numpy as np
 
 from pushforward.arrays import Array
-from pushforward.reconstruction.estimation import Estimate, estimate, layout
+from pushforward.reconstruction.estimation import Estimate, estimate
 from pushforward.reconstruction.model import TERMS
+from pushforward.reconstruction.prior import layout
 
 # What a parameter must add, in nats. Real objects have most effects to some degree, so this is less
 # than Schwarz's price. An effect that is not there passes about one time in thirty.

@@ -9,20 +9,19 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice, product
+from itertools import islice
 
 import numpy as np
 from scipy.linalg import block_diag
-from scipy.ndimage import gaussian_filter1d
 
 from pushforward.arrays import Array
 from pushforward.numerics.bsplines import Axis, Spline
 from pushforward.numerics.optimize import Quadratic, Stop, minimise, solve_positive
-from pushforward.numerics.smoothing import along_axis, differences, fellner_schall
 from pushforward.reconstruction.aliasing import ripple_precisions
 from pushforward.reconstruction.cells import Cells
-from pushforward.reconstruction.model import DENSITY, TERMS, Bursts, Model
+from pushforward.reconstruction.model import DENSITY, Bursts, Model
 from pushforward.reconstruction.posterior import posterior_of
+from pushforward.reconstruction.prior import Prior, layout, parameters, scaled_inverse
 from pushforward.reconstruction.quadrature import Quadrature
 
 _STEPS_PER_QUADRATURE = 4
@@ -34,116 +33,27 @@ _TOLERANCE, _RELATIVE_TOLERANCE = 0.3, 5e-4
 _NEAR = 0.05
 # A fit has settled once a step promises less than this, in nats an object.
 _SETTLED = 0.3
-# Scores understate the curvature of a few objects, so steps are always damped a little, and most
-# along parameters that the data barely determines.
-_LEAST_DAMPING, _CAUTION = 0.05, 50
-# The same goes for combinations of parameters whose scores cancel by chance.
-_DIAGONAL_CAUTION = 0.2
+# Scores understate the curvature of a few objects, so steps are damped: most along parameters that
+# the data barely determines, and by a share of the diagonal where scores cancel by chance.
+_DAMPING, _CAUTION, _DIAGONAL_CAUTION = 0.05, 50, 0.2
+# T's level and size are true valleys where objects differ in them, so the damping must let go.
+_LEAST_DAMPING = 5e-4
 # Taking out this share of the scores' mean lengthens a step up to tenfold.
 _CENTRING = 0.9
 # No term may move further in one step; most are logarithms.
 _LONGEST_STEP = 1.0
-# The prior's standard deviation of T, in spreads, where nothing else holds it.
-_AMPLITUDE = 4.0
 # The splines along a curve, and the share of them that a fit may use up before it gets more.
 MOST_SPLINES, _CROWDED = 200, 0.6
 # T's splines reach as far as objects that are this many standard deviations faster.
 _COVERED_SPEED = 2.2
+# They are laid anew once their ends are off by this share of their range.
+_SLACK = 0.02
 # Speeds are sharp if they need this many cells, and their spread is seen in so many objects.
 _SHARP_SPEED_CELLS, _SPEED_OBJECTS = 7, 250
 _LOOSENING = 0.03
 # The prior's standard deviation of a smooth bend of x.
 _BOW = 0.05
 GEOMETRY = ("map", "frame", "rate", "uneven")
-# A curve's third differences follow Student's t, so that one spike leaves the rest smooth.
-_TAIL_FREEDOM = 4.0
-_FIRST_WAVE_SMOOTHING = 10
-
-
-@dataclass(frozen=True, eq=False)
-class Prior:
-    """Penalties on T's third derivatives and on the waves of the states' density.
-
-    `smoothing` weighs them: for each channel one for each axis, and last the waves'.
-    """
-
-    model: Model
-    smoothing: Array
-
-    @staticmethod
-    def around(model: Model) -> "Prior":
-        """The prior under which this T is of typical roughness."""
-        prior = Prior(model, np.zeros(model.channels * model.dim + 1))
-        vector, smoothing = parameters(model), np.full_like(prior.smoothing, _FIRST_WAVE_SMOOTHING)
-        for number, (part, penalty) in enumerate(prior.penalties[:-1]):
-            smoothing[number] = len(penalty) / (vector[part] @ penalty @ vector[part] + 1)
-        return Prior(model, smoothing)
-
-    @cached_property
-    def penalties(self) -> list[tuple[slice, Array]]:
-        axes, parts = self.model.spline.axes, layout(self.model)
-        sizes = [axis.size for axis in axes]
-        spacings = 1 / np.array([axis.cells for axis in axes])
-        count, waves = int(np.prod(sizes)), parts.get("waves", slice(0, 0))
-        vector = parameters(self.model)
-        penalties: list[tuple[slice, Array]] = []
-        for channel, (number, axis) in product(range(self.model.channels), enumerate(axes)):
-            part = slice(channel * count, (channel + 1) * count)
-            steps = along_axis(differences(axis.size, 3, axis.periodic), number, sizes)
-            steps *= np.sqrt(spacings.prod()) / spacings[number] ** 3
-            sizes_squared = (steps @ vector[part]) ** 2
-            if self.model.dim == 1:
-                nearby = gaussian_filter1d(
-                    sizes_squared, 1.5, mode="wrap" if axis.periodic else "reflect"
-                )
-                steps /= np.sqrt(1 + self.smoothing[len(penalties)] * nearby / _TAIL_FREEDOM)[
-                    :, None
-                ]
-            penalties.append((part, steps.T @ steps))
-        return [
-            *penalties,
-            (waves, np.eye(waves.stop - waves.start) / TERMS["waves"].deviation ** 2),
-        ]
-
-    @cached_property
-    def mean(self) -> Array:
-        means = [np.full(value.size, TERMS[name].mean) for name, value in self.model.terms.items()]
-        return np.concatenate([np.zeros(self.model.spline.coefficients.size), *means])
-
-    @cached_property
-    def precision(self) -> Array:
-        size = self.model.spline.coefficients.size
-        # About ten coefficients of a curve are independent, however many it has.
-        ridge = min(10**self.model.dim * self.model.channels / size, 1) / _AMPLITUDE**2
-        weights = [
-            np.full(value.size, (0.02 if name == "waves" else 1) / TERMS[name].deviation ** 2)
-            for name, value in self.model.terms.items()
-        ]
-        precision = np.diag(np.concatenate([np.full(size, ridge), *weights]))
-        for smoothing, (part, penalty) in zip(self.smoothing, self.penalties, strict=True):
-            precision[part, part] += smoothing * penalty
-        return precision
-
-    def updated(self, model: Model, information: Array, score: Array) -> "Prior":
-        """With smoothing parameters of more marginal likelihood."""
-        vector, prior = parameters(model), self
-        pull = information @ vector + score
-        for _ in range(3):
-            covariance = _inverse(information + prior.precision)
-            moved = covariance @ (pull + prior.precision @ prior.mean)
-            smoothing = prior.smoothing.copy()
-            for number, (part, penalty) in enumerate(prior.penalties):
-                if len(penalty):
-                    rank = smoothing[number] * np.vdot(
-                        _inverse(prior.precision[part, part]), penalty
-                    )
-                    smoothing[number] = fellner_schall(
-                        smoothing[number], penalty, rank, moved[part], covariance[part, part]
-                    )
-            smoothing = np.clip(smoothing, self.smoothing / 30, self.smoothing * 30)
-            smoothing[-1] = np.clip(smoothing[-1], 0.02, 100)
-            prior = Prior(self.model, np.minimum(smoothing, 1e3))
-        return prior
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,7 +109,7 @@ class Estimate:
 
     @cached_property
     def covariance(self) -> Array:
-        return _inverse(self.information + self.prior.precision)
+        return scaled_inverse(self.information + self.prior.precision)
 
     @property
     def bowed_covariance(self) -> Array:
@@ -221,7 +131,9 @@ class Estimate:
         directions = Spline.through(bends, spline.axes).coefficients.T.reshape(2, -1)
         pulls = directions @ precision[: directions.shape[1]]
         stiffness = np.eye(2) + pulls[:, : directions.shape[1]] @ directions.T
-        return _inverse(self.information + precision - pulls.T @ np.linalg.solve(stiffness, pulls))
+        return scaled_inverse(
+            self.information + precision - pulls.T @ np.linalg.solve(stiffness, pulls)
+        )
 
     @cached_property
     def held_out(self) -> Array:
@@ -296,6 +208,10 @@ class Estimate:
             curvature[held, held] = 1
         caution = _CAUTION * (np.arange(len(gradient)) >= self.model.spline.coefficients.size)
         caution = caution + _DIAGONAL_CAUTION * curvature.diagonal()
+        if "frame" in parts:
+            # No score shows the wall that the outermost object is, if its state is sharp.
+            edge = self.quadrature.cells.along.widths[0] / np.ptp(self.model.box[0])
+            caution[parts["frame"]] += 1 / edge**2
         return Quadratic(gradient, curvature, curvature + np.diag(caution))
 
     @property
@@ -358,7 +274,7 @@ def refinements(start: Estimate) -> Iterator[Estimate]:
             Estimate.moved,
             tolerance=max(_TOLERANCE, _RELATIVE_TOLERANCE * count),
             most_steps=_STEPS_PER_QUADRATURE,
-            damping=_LEAST_DAMPING,
+            damping=_DAMPING,
             least_damping=_LEAST_DAMPING,
         )
         yield (best := found.point)
@@ -405,20 +321,6 @@ def _finer(coarse: Estimate) -> Estimate:
     return finer if finer.promise - coarse.promise > coarse.price * max(added, 1) else coarse
 
 
-def parameters(model: Model) -> Array:
-    coefficients = np.moveaxis(model.spline.coefficients, -1, 0)
-    return np.concatenate([part.ravel() for part in (coefficients, *model.terms.values())])
-
-
-def layout(model: Model) -> dict[str, slice]:
-    """Where T's coefficients ("map") and each term lie among the parameters."""
-    sizes = {"map": model.spline.coefficients.size} | {k: v.size for k, v in model.terms.items()}
-    ends = np.cumsum(list(sizes.values()))
-    return {
-        name: slice(end - size, end) for (name, size), end in zip(sizes.items(), ends, strict=True)
-    }
-
-
 def _resplined(model: Model, bursts: Bursts, size: int = 0) -> Model:
     """With splines that cover the readings, and leave the choice of smoothness to the prior."""
     along, *across = model.spline.axes
@@ -427,8 +329,10 @@ def _resplined(model: Model, bursts: Bursts, size: int = 0) -> Model:
         reach = model.shifts(bursts.times[:2000]).max() * np.exp(
             _COVERED_SPEED * model.spread("speed")[0]
         )
-        wanted = np.array([model.box[0, 0], model.box[0, 1] + reach])
-        ends = ends if np.abs(wanted - ends).max() < 0.02 * np.ptp(ends) else wanted
+        slack = _SLACK * np.ptp(ends)
+        # A curve's start may have to move out, and beyond its splines T would go straight.
+        wanted = np.array([model.box[0, 0] - slack * (model.dim == 1), model.box[0, 1] + reach])
+        ends = ends if np.abs(wanted - ends).max() < slack else wanted
     if (axis := Axis.over(ends, size or along.size, along.periodic)) == along:
         return model
     axes = [axis, *across]
@@ -439,8 +343,3 @@ def _resplined(model: Model, bursts: Bursts, size: int = 0) -> Model:
             near = spline.coefficients[end + inward * np.arange(1, 4)]
             spline.coefficients[end] = np.tensordot([3, -3, 1], near, 1)
     return replace(model, spline=spline)
-
-
-def _inverse(matrix: Array) -> Array:
-    scale = np.outer(*[matrix.diagonal() ** -0.5] * 2)
-    return scale * np.linalg.inv(scale * matrix + 1e-12 * np.eye(len(matrix)))

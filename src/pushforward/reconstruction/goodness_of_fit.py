@@ -11,9 +11,10 @@ from pushforward.numerics.bsplines import Axis, Spline
 from pushforward.numerics.neighbours import nearest
 from pushforward.reconstruction.base import Base, Marginal
 from pushforward.reconstruction.cells import Cells
-from pushforward.reconstruction.estimation import Estimate, estimate, layout
+from pushforward.reconstruction.estimation import Estimate, estimate
 from pushforward.reconstruction.model import NOISE_EFFECTS, TERMS, Bursts, Model
 from pushforward.reconstruction.posterior import SCORES, posterior_of
+from pushforward.reconstruction.prior import layout
 from pushforward.reconstruction.quadrature import Quadrature
 
 _QUICK_ROWS, _ROWS, _READINGS, _COPIES, _COMPONENTS = 600, 4000, 20_000, 3, 6

@@ -16,10 +16,11 @@ from pushforward.diagnostics import Check
 from pushforward.numerics.bsplines import evenly
 from pushforward.progress import announce
 from pushforward.reconstruction.elimination import simplified
-from pushforward.reconstruction.estimation import Estimate, estimate, layout, refinements
+from pushforward.reconstruction.estimation import Estimate, estimate, refinements
 from pushforward.reconstruction.laps import Laps
 from pushforward.reconstruction.model import DENSITY, Bursts, Model
 from pushforward.reconstruction.posterior import posterior_of
+from pushforward.reconstruction.prior import layout
 from pushforward.reconstruction.splices import other_ends, single_laps
 from pushforward.reconstruction.support import Profiles
 

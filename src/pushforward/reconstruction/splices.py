@@ -57,9 +57,9 @@ def other_ends(model: Model, states: Array) -> Iterator[Model]:
             continue
         lag = float((x[far[misses.argmin()]] - x[end])[0])
         longer = partial(_continued, model.spline, float(x[end, 0] + lags[end]), lag, outward)
-        change = _STRETCH * outward * np.eye(2)[end]
-        yield _stricter(_between(model, longer, *(change + [0, 1])))
-        yield _between(model, model.spline, *([0, 1] - change))
+        ends, change = np.arange(2), _STRETCH * outward * np.eye(2)[end]
+        yield _stricter(_between(model, longer, *(ends + change)))
+        yield _between(model, model.spline, *(ends - change))
         if join and outward > 0 and 1 + lag < join:
             # The first piece may belong behind the second.
             yield _between(model, longer, join, join - lag)

@@ -11,9 +11,10 @@ from scipy.special import softmax
 
 from pushforward.arrays import Array
 from pushforward.numerics.bsplines import Axis, Spline, evenly, row_products
-from pushforward.reconstruction.estimation import GEOMETRY, Estimate, layout
+from pushforward.reconstruction.estimation import GEOMETRY, Estimate
 from pushforward.reconstruction.model import Model
 from pushforward.reconstruction.posterior import posterior_of
+from pushforward.reconstruction.prior import layout
 from pushforward.reconstruction.selection import Choice
 from pushforward.reconstruction.sheet import Sheet
 
