@@ -200,10 +200,8 @@ def test_speeds_that_differ_are_no_second_dimension():
 
 
 def test_a_stretch_that_passes_for_another_gets_its_own_place():
-    def falling_laps(x):
-        return np.sin(16 * x[:, 0] - 0.5) - x[:, 0]
-
-    problem = bursts_of(falling_laps, np.linspace(0, 0.3, 9), 300, noise=0.02, offset=0.15)
+    # Three falling laps, of which the first passes for the second with other gains and offsets.
+    problem = pf.datasets.random_record(7198)
     assert problem.error(pf.reconstruct(problem.observations)) < 0.1
 
 
