@@ -7,7 +7,7 @@ import numpy as np
 import pushforward as pf
 from pushforward.datasets import cell_surface, microscope
 
-SEEDS, TOO_SLOW = (8000, 8200), 15
+SEEDS, TOO_SLOW = (19000, 19200), 15
 
 
 def trial(seed):

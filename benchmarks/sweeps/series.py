@@ -13,7 +13,7 @@ from scipy.signal import lfilter
 import pushforward as pf
 from pushforward.arrays import rms
 
-SEEDS, TOO_SLOW = (11_000, 11_300), 15
+SEEDS, TOO_SLOW = (50000, 50300), 15
 ORIGINS = 8
 
 
