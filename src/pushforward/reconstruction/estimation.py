@@ -255,7 +255,9 @@ class Estimate:
         spline = replace(
             self.model.spline, coefficients=coefficients + change.reshape(coefficients.shape)
         )
-        return replace(self, model=replace(self.model, spline=spline, terms=terms).reframed())
+        trial = replace(self, model=replace(self.model, spline=spline, terms=terms).reframed())
+        trial.__dict__["_ripples"] = self._ripples
+        return trial
 
 
 def estimate(start: Estimate, rounds: int) -> Estimate:

@@ -35,7 +35,7 @@ _RACE_ROUNDS, _ROUNDS = len(_PLACES), 3
 _OUT_OF_REACH, _HOPE = 12.0, 1.5
 # Estimates within this many nats of the best count towards the uncertainty.
 _PLAUSIBLE = 6.0
-# Cells and the price of length blur a race, so so many nats of its deficits count as one.
+# Cells and the price of length blur a race, so its deficits are divided by this.
 _DOUBT = 2.0
 # Real scatter is never quite as modelled, and a longer curve can mimic the rest. So T pays this
 # many nats an object for each spread by which it rises or falls.

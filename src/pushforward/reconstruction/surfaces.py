@@ -40,9 +40,9 @@ _SCATTER_OBJECTS, _START_OBJECTS = 2500, 10_000
 _DIRTY, _ENOUGH_ROWS = 0.03, 2000
 # A warp to the base bends T, so its copy needs so many more splines along each axis.
 _SPARE_SPLINES = 4
-# A curve is tried as well if effects mimic the changes across a surface to this share of their
-# size, or of the noise.
-_CURVE_LIKE = 0.2
+# A curve is tried as well if effects mimic the changes across a surface to within these shares
+# of the noise and of the changes themselves.
+_NOISE_LEFT, _CHANGE_LEFT = 0.2, 0.04
 # Under this noise, in spreads, least squares is less biased than the search's coarser surfaces.
 _QUIET = 0.015
 # The χ² divergence beyond which a start is rejected, though it has passed its own tests.
@@ -121,7 +121,7 @@ class Surfaces:
             for effect in (speeding, np.tensordot(mixture, scalings, 1))
         ]
         unmatched = np.median(rms(np.array(left), axis=2), axis=1).min()
-        return bool(unmatched < _CURVE_LIKE * max(1, np.median(rms(wanted, axis=1))))
+        return bool(unmatched < _NOISE_LEFT + _CHANGE_LEFT * np.median(rms(wanted, axis=1)))
 
     def _cleaned(self) -> Array | None:
         """Complete rows without outliers, unless the rows already are."""
