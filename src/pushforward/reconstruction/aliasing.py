@@ -9,7 +9,8 @@ import numpy as np
 from scipy.ndimage import convolve1d, gaussian_filter1d
 
 from pushforward.arrays import Array
-from pushforward.reconstruction.model import SAME_TIME, Bursts, Model
+from pushforward.numerics.bsplines import evenly
+from pushforward.reconstruction.model import SAME_TIME, Bursts, Model, fastest_rate
 
 # A ripple as large as the scatter pays half of this, in nats an object. Mimicry gains under 1.
 _PRICE = 25.0
@@ -45,3 +46,11 @@ def ripple_precisions(model: Model, bursts: Bursts) -> Array:
     costs = weights * np.mean((ripples @ model.spline.coefficients) ** 2, axis=0) / 2
     weights *= len(bursts) * bursts.weight / (1 + (costs / _BEYOND_MIMICRY) ** 2) ** 2
     return weights[:, None, None] * (ripples.T @ ripples / count)
+
+
+def unresolved_share(model: Model, bursts: Bursts) -> float:
+    """The share of a closed curve's variance that lies beyond the readings' Nyquist frequency."""
+    x = evenly(model.box[0], _POINTS_PER_SPLINE * model.spline.axes[0].size + 1)[:-1, None]
+    powers = np.sum(np.abs(np.fft.rfft(model.spline(x), axis=0)[1:]) ** 2, axis=1)
+    rates = np.arange(1, len(powers) + 1) * np.exp(model.terms["rate"][0]) / np.ptp(model.box[0])
+    return float(powers[rates > fastest_rate(bursts)].sum() / powers.sum())

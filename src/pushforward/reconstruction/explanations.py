@@ -8,8 +8,9 @@ import numpy as np
 from pushforward.arrays import Array
 from pushforward.diagnostics import Check
 from pushforward.reconstruction.base import UNIFORM
+from pushforward.reconstruction.laps import Laps
 from pushforward.reconstruction.least_squares.refinement import steady_channel
-from pushforward.reconstruction.model import DENSITY
+from pushforward.reconstruction.model import DENSITY, Bursts
 from pushforward.reconstruction.readings import Readings
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ _VAGUE = 0.3
 _ALL_VAGUE = 0.9
 # Gains or offsets that exceed the noise so many times are as telling as a second coordinate.
 _STRIKING = 5
+# Laps that have this share of their variance in common may be kinds of one cycle.
+_REPEATED = 0.6
 
 CLASSIC_NEEDS_COMPLETE_ROWS = (
     "The classic route needs bursts that are complete and read at the same times. Leave method out."
@@ -101,6 +104,7 @@ def describe(
             summary["density_diverges_at"] = result.folds.values[:, 0].tolist()
             summary["density_jumps_at"] = result.folds.jump_values[:, 0].tolist()
     notes = [*_assumptions(result, asked_classic), *_undetermined(result, bursts.values)]
+    notes += _repeats(result, bursts)
     notes += [check.remedy for check in checks if not check.passed]
     if bursts.weight < 0.9:
         notes.append(
@@ -141,6 +145,18 @@ def _assumptions(result: "Reconstruction", asked_classic: bool) -> Iterator[str]
         yield "The curve is closed and has no origin. x = 0 is put where T is lowest."
     elif result.periodic:
         yield "The curve is closed. Only the base can single out an origin for x."
+
+
+def _repeats(result: "Reconstruction", bursts: Bursts) -> Iterator[str]:
+    laps = Laps.of(result.model, bursts) if result.model and result.dim == 1 else None
+    if laps and laps.count >= 2 and laps.repeated > _REPEATED:
+        lap = laps.length / laps.count
+        yield (
+            f"T nearly repeats every {lap:.2g} of x"
+            + (f", or {lap * result.time_scale:.3g} in time" if result.time_scale else "")
+            + ". If its laps are kinds of one cycle, such as weekdays and weekends, that is about "
+            "the period. Fit each kind by itself."
+        )
 
 
 def _undetermined(result: "Reconstruction", values: Array) -> Iterator[str]:

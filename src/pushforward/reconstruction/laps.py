@@ -66,6 +66,11 @@ class Laps:
         return float(np.max(self._mean_lap[1] / self._scatter))
 
     @property
+    def repeated(self) -> float:
+        """The share of T's variance that all laps have in common."""
+        return float(1 - np.sum(self._mean_lap[1] ** 2) / self.values.var(axis=0).sum())
+
+    @property
     def endless(self) -> bool:
         """Whether the curve is closed, or both its ends run into it, as with two joined loops."""
         if self.model.periodic:

@@ -15,6 +15,7 @@ from pushforward.arrays import Array
 from pushforward.diagnostics import Check
 from pushforward.numerics.bsplines import evenly
 from pushforward.progress import announce
+from pushforward.reconstruction.aliasing import unresolved_share
 from pushforward.reconstruction.elimination import simplified
 from pushforward.reconstruction.estimation import Estimate, estimate, refinements
 from pushforward.reconstruction.laps import Laps
@@ -54,6 +55,8 @@ _DISTINCT_LAPS, _ALIKE_LAPS = 1.6, 0.9
 # In nats an object: what further laps must gain, if they may be mere kinds of cycle. Weekdays and
 # weekends, or strong and weak solar cycles, gain up to about 0.5.
 _LAP_PRICE = 1.0
+# A cycle may be an alias if this share of T's variance is too quick for the readings.
+_ALIASED = 0.35
 # The most times that a curve is given other ends.
 _MOST_SPLICES = 3
 
@@ -89,7 +92,7 @@ def finalists_among(
     first, second = _GAP_GAINS if False in topologies else (np.inf, np.inf)
     finalists = _heat([Estimate.at(one, some) for one in models], _RACE_ROUNDS, first, bursts)
     if True in topologies:
-        finalists = _with_smallest_period(finalists)
+        finalists = _with_smallest_period(_unaliased(finalists, models, bursts))
     finalists = _spliced(finalists, bursts)
     more = _affordable(finalists[0], bursts, _CHOOSING)
     again = [Estimate.at(one.model.with_effects(effects), more, one.smoothing) for one in finalists]
@@ -204,12 +207,33 @@ def _spliced(finalists: list[Estimate], bursts: Bursts) -> list[Estimate]:
     return finalists
 
 
+def _unaliased(finalists: list[Estimate], starts: list[Model], bursts: Bursts) -> list[Estimate]:
+    """A slower cycle in place of one that is mostly too quick for the readings, if one comes near.
+
+    Daily readings of a week see seven states, which a cycle of 7/2 or 7/3 days visits as well.
+    """
+    best = finalists[0]
+    if not best.model.periodic or unresolved_share(best.model, best.bursts) < _ALIASED:
+        return finalists
+    slowest = best.model.terms["rate"][0] - np.log(1.5)
+    slower = [one for one in starts if one.periodic and one.terms["rate"][0] < slowest]
+    entrants = [Estimate.at(one, best.bursts) for one in slower]
+    needed = _standing(best) - _LAP_PRICE * best.count
+    near = (
+        one for one in entrants and _race(entrants, _RACE_ROUNDS, bursts) if _standing(one) > needed
+    )
+    return [one for one in near if not Laps.of(one.model, one.bursts)] or finalists
+
+
 def _with_smallest_period(finalists: list[Estimate]) -> list[Estimate]:
     """If the best curve goes round several times, one closed lap competes, or replaces them all."""
     some = finalists[0].bursts
     # Among near equals, a closed curve is the surer sign of a cycle.
     best = max(finalists, key=lambda one: _standing(one) + _OUT_OF_REACH * one.model.periodic)
-    if not (laps := Laps.of(best.model, some)) or laps.contrast > _DISTINCT_LAPS:
+    single = [one for one in finalists if not Laps.of(one.model, some)]
+    if not (laps := Laps.of(best.model, some)):
+        return single if best.model.periodic else finalists
+    if laps.contrast > _DISTINCT_LAPS:
         return finalists
     kinds = laps.endless or laps.contrast < _ALIKE_LAPS
     needed = _standing(best) - (_LAP_PRICE * best.count if kinds else _OUT_OF_REACH)
@@ -222,7 +246,7 @@ def _with_smallest_period(finalists: list[Estimate]) -> list[Estimate]:
         return finalists
     if not kinds:
         return sorted([after, *finalists], key=_standing, reverse=True)
-    return [after, *(one for one in finalists if not Laps.of(one.model, some))]
+    return [after, *single]
 
 
 def _race(

@@ -75,8 +75,12 @@ def choice_changes(choice: Choice, times: Array) -> tuple[Changes, Array]:
             moves = choice.end_errors[:, None, None] * np.array([1 - places, places])
             parts.append(moves[..., None] * slopes)
         for weight, rival, turn, _ in rivals:
-            parts.append(weight * _laplace_changes(rival, times, x + turn))
-            parts.append(weight * (_bursts(rival.model, times, x + turn) - usual)[None])
+            # An open rival of a closed curve is one lap of it.
+            theirs = (
+                (x + turn) % 1 if best.model.periodic and not rival.model.periodic else x + turn
+            )
+            parts.append(weight * _laplace_changes(rival, times, theirs))
+            parts.append(weight * (_bursts(rival.model, times, theirs) - usual)[None])
         return np.concatenate(parts)
 
     return changes, sum((w**2 * apart for w, _, _, apart in rivals), np.zeros(best.model.dim))
