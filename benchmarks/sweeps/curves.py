@@ -11,7 +11,7 @@ from pushforward.reconstruction.model import plain_model
 
 from ._folded import scored
 
-SEEDS, TOO_SLOW = (9000, 9200), 15
+SEEDS, TOO_SLOW = (9500, 9700), 15
 
 
 def trial(seed):

@@ -53,8 +53,8 @@ _GAP_GAINS = 2.5, 9.0
 # may be mere kinds of cycle only under the second.
 _DISTINCT_LAPS, _ALIKE_LAPS = 1.6, 0.9
 # In nats an object: what further laps must gain, if they may be mere kinds of cycle. Weekdays and
-# weekends, or strong and weak solar cycles, gain up to about 0.5.
-_LAP_PRICE = 1.0
+# weekends, or strong and weak solar cycles, mostly gain less.
+_LAP_PRICE = 0.65
 # A cycle may be an alias if this share of T's variance is too quick for the readings.
 _ALIASED = 0.35
 # The most times that a curve is given other ends.
@@ -91,12 +91,21 @@ def finalists_among(
     ]
     first, second = _GAP_GAINS if False in topologies else (np.inf, np.inf)
     finalists = _heat([Estimate.at(one, some) for one in models], _RACE_ROUNDS, first, bursts)
-    if True in topologies:
-        finalists = _with_smallest_period(_unaliased(finalists, models, bursts))
-    finalists = _spliced(finalists, bursts)
-    more = _affordable(finalists[0], bursts, _CHOOSING)
-    again = [Estimate.at(one.model.with_effects(effects), more, one.smoothing) for one in finalists]
-    return _heat(again, _rounds(more), second, bursts)
+
+    def last_heat(entrants: list[Estimate]) -> list[Estimate]:
+        entrants = _spliced(entrants, bursts)
+        more = _affordable(entrants[0], bursts, _CHOOSING)
+        again = [
+            Estimate.at(one.model.with_effects(effects), more, one.smoothing) for one in entrants
+        ]
+        return _heat(again, _rounds(more), second, bursts)
+
+    if True not in topologies:
+        return last_heat(finalists)
+    finalists = _unaliased(finalists, models, bursts)
+    found = last_heat(shortest := _with_smallest_period(finalists))
+    # A folded lap that has opened again was no cycle.
+    return found if found[0].model.periodic or shortest[0] in finalists else last_heat(finalists)
 
 
 def converged(finalists: Sequence[Estimate]) -> list[Estimate]:
