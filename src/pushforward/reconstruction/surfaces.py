@@ -42,7 +42,7 @@ _DIRTY, _ENOUGH_ROWS = 0.03, 2000
 _SPARE_SPLINES = 4
 # A curve is tried as well if effects mimic the changes across a surface to within these shares
 # of the noise and of the changes themselves.
-_NOISE_LEFT, _CHANGE_LEFT = 0.2, 0.04
+_NOISE_LEFT, _CHANGE_LEFT = 0.5, 0.04
 # Under this noise, in spreads, least squares is less biased than the search's coarser surfaces.
 _QUIET = 0.015
 # The χ² divergence beyond which a start is rejected, though it has passed its own tests.
