@@ -65,7 +65,7 @@ def test_a_map_that_repeats_is_one_lap_with_more_states_on_part_of_it():
 
 @pytest.mark.slow
 def test_one_dimension_is_obeyed_and_the_misfit_is_reported():
-    found = pf.reconstruct(folded("hills", 600).observations, dim=1)
+    found = pf.reconstruct(folded("hills", 1500).observations, dim=1)
     assert found.dim == 1
     assert any("more ways than the model" in note for note in found.diagnostics["notes"])
 

@@ -102,10 +102,11 @@ def follows_base(found: Estimate) -> Check:
     some = found.bursts[:_ROWS]
     free = estimate(Estimate.at(model, some, np.append(found.smoothing[:-1], 1)), 3)
     gains = free.held_out - found.held_out[: len(some)]
+    error = float(gains.std() / np.sqrt(free.count))
     return Check(
         "states follow the base",
         float(gains.mean()),
-        _HARMLESS_LOSS + _SIGNIFICANT * float(gains.std() / np.sqrt(len(some) * some.weight)),
+        max(_SIGNIFICANT * error, _HARMLESS_LOSS + 2 * error),
         "One map fits the readings, but its states do not follow the base. Leave the base out to "
         "have their distribution estimated.",
     )

@@ -64,10 +64,10 @@ _LEAST_ROWS, _LEAST_REFINED_ROWS = 800, 300
 # The search is slow with more than these, and then layers seldom overlap.
 _MOST_CHANNELS, _MOST_VALUES = 3, 128
 _MOST_MENDINGS, _SETTLING = 2, 6
-# The search gives up after this effort, which takes about eight seconds, or after a multiple of it
+# The search gives up after this effort, which takes about forty seconds, or after a multiple of it
 # once a surface has come near, and that multiple again once one has all but passed. A count, unlike
 # a clock, gives one answer whatever the load.
-_EFFORT, _PERSISTENCE = 110, 3
+_EFFORT, _PERSISTENCE = 500, 2
 # The cells that matter to a sharp row, under a flat base and little noise.
 _USUAL_TERMS = 25
 # Cells are made coarser for more noise than this, which hides their bends.
