@@ -79,6 +79,7 @@ def test_the_tangled_densities_match_their_samples(kind):
     assert mass == pytest.approx(share, abs=0.015)
 
 
+@pytest.mark.slow
 def test_auto_takes_a_flow_for_tangled_columns_and_still_conditions():
     problem = tangled(6, 13_000)
     model = pf.fit(problem.samples)

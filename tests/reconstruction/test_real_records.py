@@ -196,6 +196,7 @@ def test_noise_that_is_not_plain(departure, noise_is):
     assert found.wild.mean() == pytest.approx(6 * departure.get("outliers", 0), abs=0.02)
 
 
+@pytest.mark.slow
 def test_speeds_that_differ_are_no_second_dimension():
     problem = bursts_of(wave, SHIFTS, 800, noise=0.01, speed=0.2)
     found = pf.reconstruct(problem.observations)
@@ -203,6 +204,7 @@ def test_speeds_that_differ_are_no_second_dimension():
     assert problem.error(found) < 0.03
 
 
+@pytest.mark.slow
 def test_a_stretch_that_passes_for_another_gets_its_own_place():
     # Three falling laps, of which the first passes for the second with other gains and offsets.
     problem = pf.datasets.random_record(7198)
@@ -228,7 +230,7 @@ def test_a_noisy_cycle_goes_round_once_and_periodic_is_obeyed():
     ).periodic
 
 
-@pytest.mark.parametrize("seed", [0, 2])
+@pytest.mark.parametrize("seed", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_two_kinds_of_day_are_one_lap_without_ripples(seed):
     rng = np.random.default_rng(seed)
     hours = 24 * rng.random((250, 1)) + 2 * np.arange(8)

@@ -56,6 +56,7 @@ def test_marginal_density_matches_the_observed_one():
     ) == pytest.approx(0.2, abs=0.05)
 
 
+@pytest.mark.slow
 def test_uneven_shifts_and_wild_rows():
     problem = folded("hills", noise=0.01, shifts=[0, 0.07, 0.25, 0.34, 0.5])
     problem.observations[:100] = np.random.default_rng(0).normal(0, 3, (100, 5))
